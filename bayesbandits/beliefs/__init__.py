@@ -1,0 +1,1 @@
+"""Beliefs: immutable pytrees that hold what is known about the rewards."""

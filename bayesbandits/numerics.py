@@ -1,0 +1,96 @@
+"""Precision, pytrees, padding and random keys: the conventions that all compiled code shares."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def in_float64(function: Callable[P, T]) -> Callable[P, T]:
+    """Run `function` in float64 without changing the caller's JAX settings."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.enable_x64(True):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def static(**kwargs: Any) -> Any:
+    """Mark a field of a `pytree` as part of its structure: it is hashed, and a change recompiles."""
+    return dataclasses.field(metadata={"static": True}, **kwargs)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass that JAX can carry through `jit`, `vmap` and `scan`."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+
+
+def padded_size(size: int, smallest: int = 64) -> int:
+    """Round up to a power of two, so that inputs of any size need few compiles."""
+    return max(smallest, 1 << max(size - 1, 0).bit_length())
+
+
+@functools.cache
+def normal_quadrature(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Hermite nodes and weights for an expectation under the standard normal."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
+    return nodes, weights / weights.sum()
+
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(word: Array) -> Array:
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+def _join(key: Array) -> Array:
+    return (key[0].astype(jnp.uint64) << np.uint64(32)) | key[1].astype(jnp.uint64)
+
+
+def _halves(word: Array) -> Array:
+    return (word[..., None] >> np.array([32, 0], np.uint64)).astype(jnp.uint32)
+
+
+def _stream(key: Array, shape: tuple[int, ...]) -> Array:
+    return _mix(_join(key) + _GOLDEN * jnp.arange(1, np.prod(shape, dtype=int) + 1, dtype=jnp.uint64)).reshape(shape)
+
+
+# SplitMix64 (Steele, Lea and Flood, 2014) fuses into the kernel that uses its bits. JAX's default generator
+# is a loop of its own on a CPU, which costs more than the rest of a live round.
+_SPLITMIX = define_prng_impl(
+    key_shape=(2,),
+    seed=in_float64(lambda seed: _halves(_mix(seed.astype(jnp.uint64) + _GOLDEN))),
+    split=in_float64(lambda key, shape: _halves(_stream(key, shape))),
+    fold_in=in_float64(lambda key, data: _halves(_mix(_join(key) ^ _mix(data.astype(jnp.uint64) + _GOLDEN)))),
+    random_bits=in_float64(
+        lambda key, bits, shape: (_stream(key, shape) >> np.uint64(64 - bits)).astype(f"uint{bits}")
+    ),
+    name="splitmix64",
+    tag="mix",
+)
+
+
+@in_float64
+def make_key(seed: ArrayLike) -> PRNGKeyArray:
+    """A key for `jax.random` from an integer, which may be traced. `jax.random.poisson` does not take it."""
+    return jax.random.key(seed, impl=_SPLITMIX)
+
+
+def threefry_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A key of JAX's default kind, for samplers that accept no other (Poisson, and so any NumPyro outcome)."""
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")

@@ -1,0 +1,89 @@
+"""What a planner is: frozen settings, a shared plan, and each agent's own state."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import xarray as xr
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, Context, PerArm
+
+# An estimated propensity p has a standard error of sqrt(p (1 - p) / PROPENSITY_DRAWS), at most 0.008.
+PROPENSITY_DRAWS = 4096
+
+
+class Situation(NamedTuple):
+    """All that a planner may look at in one round."""
+
+    belief: Belief
+    context: Context
+    available: Bool[Array, " arms"]
+    plan: Any = None  # what `Planner.solve` returned
+    state: Any = None  # what `Planner.start`, `advance` or `observe` returned last
+
+
+@dataclasses.dataclass(frozen=True)
+class Planner:
+    """A way to choose arms. Subclass it as a frozen dataclass, and define `scores` or `probabilities`.
+
+    The fields are settings: they are hashed, and equal planners share compiled code. `solve` runs in plain
+    Python. Every other method is traced by JAX in float64, so it must be pure and keep the shapes of its state.
+    """
+
+    # False promises that `scores` ignores its key, which makes propensities exact.
+    randomised: ClassVar[bool] = True
+
+    def solve(self, belief: Belief, width: int, progress: bool) -> Any:
+        """Solve or train what agents on this belief can share, as a pytree; `width` is a context's length.
+
+        Raise `ValueError`, naming a planner that would work, if this one cannot plan on the belief.
+        """
+        return None
+
+    def start(self, plan: Any, belief: Belief) -> Any:
+        """One agent's initial state, as a pytree of arrays."""
+        return None
+
+    def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        """Rank the arms: the available one with the highest score is played, and ties are broken at random."""
+        if type(self).probabilities is Planner.probabilities:
+            raise NotImplementedError(f"{type(self).__name__} must define scores() or probabilities()")
+        estimate, pick = jax.random.split(key)
+        chances = self.probabilities(situation, estimate)
+        return jnp.log(jnp.maximum(chances, 1e-300)) + jax.random.gumbel(pick, chances.shape)
+
+    def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        """The chance of playing each arm, zero where it is not available. Override it where there is a formula."""
+
+        def shares(key: PRNGKeyArray) -> PerArm:
+            return share_of_best(self.scores(situation, key), situation.available)
+
+        if not self.randomised:
+            return shares(key)
+        return jax.vmap(shares)(jax.random.split(key, PROPENSITY_DRAWS)).mean(0)
+
+    def advance(self, situation: Situation, arm: Array) -> Any:
+        """The state after a decision, whether or not its outcome ever comes."""
+        return situation.state
+
+    def observe(self, situation: Situation, arm: Array, outcome: Array) -> Any:
+        """The state after an outcome. The situation has that decision's context, and the belief before the update."""
+        return situation.state
+
+    def describe(self, plan: Any, state: Any) -> xr.Dataset:
+        """What was solved and learned, for people to inspect."""
+        return xr.Dataset()
+
+
+def best_arms(scores: PerArm, available: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
+    """The available arms that share the highest score, up to rounding; none if a score is NaN."""
+    best = jnp.max(jnp.where(available, scores, -jnp.inf))
+    return available & ((scores == best) | (scores >= best - 1e-12 * jnp.abs(best)))
+
+
+def share_of_best(scores: PerArm, available: Bool[Array, " arms"]) -> PerArm:
+    """Equal chances for the available arms with the highest score."""
+    best = best_arms(scores, available)
+    return best / jnp.sum(best, dtype=float)
