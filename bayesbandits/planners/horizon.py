@@ -1,0 +1,73 @@
+"""How far ahead a planner looks: the `horizon=` and `discount=` settings, and the countdown."""
+
+import dataclasses
+import numbers
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.planners.protocol import Planner, Situation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HorizonPlanner(Planner):
+    """A planner that weighs what it learns by the decisions still to come. Its state counts those made.
+
+    Attributes:
+        horizon: the number of decisions left when the planner is attached. If the run goes on past it, the
+            planner takes the run to be open-ended, and plans for as many decisions again as it has made.
+        discount: the weight of the next decision against this one, for a run with no fixed end.
+            With neither setting, it plans for `least_rounds`, or for as many as it has made once that is more.
+    """
+
+    horizon: int | None = None
+    discount: float | None = None
+
+    least_rounds: ClassVar[int] = 400
+
+    def __post_init__(self) -> None:
+        horizon, discount = self.horizon, self.discount
+        if horizon is not None and discount is not None:
+            raise ValueError(
+                f"{type(self).__name__} got both horizon={horizon!r} and discount={discount!r}; "
+                "pass horizon for a run of known length, or discount for one with no fixed end"
+            )
+        if horizon is not None:
+            if not (_is_number(horizon) and 1 <= horizon < 2**53 and horizon == int(horizon)):
+                raise ValueError(f"horizon is {horizon!r}; pass the number of decisions left, a whole number from 1")
+            object.__setattr__(self, "horizon", int(horizon))
+        if discount is not None:
+            if not (_is_number(discount) and 0 <= discount < 1):
+                raise ValueError(
+                    f"discount is {discount!r}; pass a number from 0 to below 1, such as 0.99, "
+                    "or horizon= for an undiscounted run"
+                )
+            object.__setattr__(self, "discount", float(discount))
+
+    @property
+    def gamma(self) -> float:
+        """The discount of one backup, which is 1 when there is none."""
+        return 1.0 if self.discount is None else self.discount
+
+    def rounds_left(self, made: Array | int) -> Float[Array, ""]:
+        """The decisions to plan for after `made` of them, this one included; 1 / (1 - discount) if discounted."""
+        made = jnp.asarray(made, float)
+        if self.discount is not None:
+            return jnp.full_like(made, 1 / (1 - self.discount))
+        if self.horizon is None:
+            return jnp.maximum(made, self.least_rounds)
+        return jnp.where(made < self.horizon, self.horizon - made, made)
+
+    def start(self, plan: Any, belief: Belief) -> Any:
+        """No decision has been made. A subclass with more state keeps this count in it."""
+        return jnp.zeros((), int)
+
+    def advance(self, situation: Situation, arm: Array) -> Any:
+        """One more decision has been made."""
+        return situation.state + 1
+
+
+def _is_number(setting: object) -> bool:
+    return isinstance(setting, numbers.Real) and not isinstance(setting, bool)
