@@ -1,0 +1,133 @@
+"""The forms that a table may take, reduced to NumPy columns and plain cells."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+
+def plain(cell: Any) -> Any:
+    """The Python value of a NumPy or JAX scalar."""
+    return cell.item() if getattr(cell, "ndim", None) == 0 else cell
+
+
+def is_number(cell: Any) -> bool:
+    """Whether a cell holds a real number or a boolean."""
+    return isinstance(cell, Number | np.bool_) and not isinstance(cell, complex)
+
+
+def is_empty(cell: Any) -> bool:
+    """Whether a cell is None, NaN, pandas' NA or the empty string."""
+    if cell is None or isinstance(cell, str):
+        return not cell
+    return (plain(cell) == plain(cell)) is not True
+
+
+def is_cell(value: Any) -> bool:
+    """Whether a value is a single cell, as opposed to a row or a column of them."""
+    return isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0 or not hasattr(value, "__len__")
+
+
+def as_frame(table: Any) -> nw.DataFrame | None:
+    """A pandas, Polars or Arrow table behind one interface, or None for anything else."""
+    return nw.from_native(table, eager_only=True) if nw.dependencies.is_into_dataframe(table) else None
+
+
+def as_mapping(row: Any) -> Mapping[Any, Any] | None:
+    """A mapping, a named tuple or a pandas row as a mapping, or None for anything else."""
+    if isinstance(row, Mapping):
+        return row
+    if nw.dependencies.is_pandas_series(row):
+        return row.to_dict()
+    return row._asdict() if hasattr(row, "_asdict") else None
+
+
+def as_column(cells: Any, what: str) -> np.ndarray:
+    """A one-dimensional array. A list's cells keep their own types, where NumPy would turn a mix into text."""
+    if hasattr(cells, "__array__"):
+        column = np.asarray(cells)
+    elif is_cell(cells) or isinstance(cells, Mapping | set | frozenset):
+        raise ValueError(f"{what} is {cells!r}; pass a list with one entry for each row")
+    else:
+        column = np.array(list(cells), dtype=object)
+    if column.ndim == 2 and column.shape[1] == 1:
+        column = column[:, 0]
+    if column.ndim != 1:
+        raise ValueError(f"{what} has shape {column.shape}; pass one entry for each row")
+    return column
+
+
+def distinct(column: np.ndarray, what: str) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's code and the values that the codes index. The last value is None, for missing cells."""
+    import pandas as pd  # Slow to import, and a live round never gets here.
+
+    try:
+        codes, values = pd.factorize(column.astype(object) if column.dtype.kind in "UST" else column)
+    except TypeError:
+        raise ValueError(f"{what} holds lists or mappings; each entry must be one name or number") from None
+    return codes, [*map(plain, values.tolist()), None]
+
+
+def columns_of(table: Any, names: Sequence[Any] | None = None) -> dict[Any, np.ndarray] | None:
+    """The columns `names` (by default all) of a frame, a mapping of columns or a list of rows; else None."""
+    frame = as_frame(table)
+    if frame is not None:
+        names = require(frame.columns, names)
+        return {name: frame.get_column(name).to_numpy() for name in names}
+    if isinstance(table, Mapping):
+        columns = {name: as_column(table[name], f"column {name!r}") for name in require(table, names)}
+        if len({len(column) for column in columns.values()}) > 1:
+            lengths = {name: len(column) for name, column in columns.items()}
+            raise ValueError(f"the columns differ in length ({lengths}); give each one cell for every row")
+        return columns
+    if not isinstance(table, list | tuple) or not table or as_mapping(table[0]) is None:
+        return None
+    rows = [as_mapping(row) or {} for row in table]
+    names = list(rows[0]) if names is None else names
+    try:
+        return {name: as_column([row[name] for row in rows], f"column {name!r}") for name in names}
+    except KeyError:
+        for number, row in enumerate(rows):
+            require(row, names, f"row {number}")
+        raise
+
+
+def declared_levels(table: Any, name: Any) -> list[Any] | None:
+    """The levels that a frame declares for a categorical column, or None if the column is of another type."""
+    frame = as_frame(table)
+    if frame is None:
+        return None
+    series = frame.get_column(name)
+    if series.dtype not in (nw.Categorical, nw.Enum):
+        return None
+    # Polars shares one list of categories among all its categorical columns.
+    is_own_list = series.dtype == nw.Enum or frame.implementation.is_pandas_like()
+    return series.cat.get_categories().to_list() if is_own_list else []
+
+
+def require(present: Any, names: Sequence[Any] | None, where: str = "the context") -> list[Any]:
+    """The wanted names, or all that are present; an error names any that are missing."""
+    if names is None:
+        return list(present)
+    missing = [name for name in names if name not in present]
+    if missing:
+        raise ValueError(
+            f"{where} lacks the column {listed(missing)} (it has {listed(list(present))}); add it, even if empty"
+        )
+    return list(names)
+
+
+def row_labels(table: Any) -> list[Any] | None:
+    """The index of a pandas frame or series, unless it only counts the rows."""
+    is_pandas = nw.dependencies.is_pandas_dataframe(table) or nw.dependencies.is_pandas_series(table)
+    if is_pandas and not hasattr(table.index, "step"):
+        return table.index.tolist()
+    return None
+
+
+def listed(values: Sequence[Any], most: int = 12) -> str:
+    """Values for a message, cut short if they are many."""
+    shown = ", ".join(map(repr, values[:most])) or "none"
+    return shown if len(values) <= most else f"{shown} and {len(values) - most} more"

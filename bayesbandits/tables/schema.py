@@ -1,0 +1,307 @@
+"""The shape of a model's context, and the encoding of contexts in all their forms."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from bayesbandits.tables import cells
+from bayesbandits.tables.columns import Column
+
+# The arms' labels by position. None marks a position that needs no context.
+Labels = Sequence[Any]
+
+
+class _Feature(NamedTuple):
+    name: str
+    source: int
+    level: float = math.nan  # the code that this feature indicates; NaN for a number
+    mean: float = 0.0
+    sd: float = 1.0
+    marks_empty: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """No context, a vector of `width` numbers, or a table with `columns`.
+
+    The raw encoding has one float for each column: a number unscaled, NaN if it is empty, and a category as its
+    position among the levels. `features` turns that into what the built-in models regress on.
+    """
+
+    width: int = 0
+    columns: tuple[Column, ...] = ()
+
+    @classmethod
+    def of(cls, context: Any) -> "Schema":
+        """The schema of None, of a length, or of an example table."""
+        if isinstance(context, Schema):
+            return context
+        if context is None:
+            return cls()
+        if isinstance(context, int | np.integer) and not isinstance(context, bool) and context >= 0:
+            return cls(int(context))
+        if isinstance(context, Mapping) and all(map(cells.is_cell, context.values())):
+            context = [context]
+        table = cells.columns_of(context)
+        if table is None:
+            raise ValueError(
+                f"context is {context!r:.80}; pass None, the length of a context vector, or an example table"
+            )
+        if any(len(column) == 0 for column in table.values()):
+            raise ValueError("the example table has no rows; pass some, so that scales and categories can be read")
+        columns = [Column.of(name, column, cells.declared_levels(context, name)) for name, column in table.items()]
+        return cls(len(columns), tuple(columns))
+
+    @functools.cached_property
+    def names(self) -> tuple[Any, ...]:
+        """The columns' names; for a vector, `x0`, `x1` and so on."""
+        return tuple(column.name for column in self.columns) or tuple(f"x{index}" for index in range(self.width))
+
+    def encode_one(self, context: Any, labels: Labels = ()) -> Float[np.ndarray, "*arms width"]:
+        """One round's context as a new array: a single row, or one for each arm's position."""
+        if context is None:
+            if self.width:
+                raise ValueError(f"no context was given, but the model needs {self._wanted}; pass one")
+            return np.empty(0)
+        if self.columns:
+            return self._one_from_table(context, labels)
+        if isinstance(context, Mapping):
+            return self._by_label(context, labels)
+        vector = self._numbers(context)
+        if vector.shape == (self.width,) and math.isfinite(sum(vector.tolist())):
+            return vector.copy()
+        if vector.ndim == 2 and vector.shape[1] == self.width:
+            return self._rows_to_arms(self._finite(vector.copy()), labels, cells.row_labels(context))
+        if vector.ndim > 1 or vector.size != self.width:
+            raise self._wrong_shape(vector.shape)
+        return self._finite(vector.flatten())
+
+    def encode_many(
+        self, contexts: Any, labels: Labels = (), rows: int | None = None
+    ) -> Float[np.ndarray, "rows *arms width"]:
+        """Many rounds' contexts, `rows` of them if that is given. A clean float64 array is returned as it is."""
+        if contexts is None:
+            if self.width and rows != 0:
+                raise ValueError(f"no contexts were given, but the model needs {self._wanted}; pass one for each row")
+            if rows is None:
+                raise ValueError("the number of rows is unknown; without a context, pass a list of that many None")
+            return np.empty((rows, self.width))
+        encoded = self._many(contexts, labels)
+        if rows is not None and len(encoded) != rows:
+            raise ValueError(f"got {len(encoded)} contexts for {rows} rows; pass one context for each row")
+        return encoded
+
+    def features(self, raw: Float[ArrayLike, "... width"], xp: Any = jnp) -> Float[Array, "... features"]:
+        """Standardised numbers and an indicator for each level, computed with the array module `xp`.
+
+        An empty number counts as the example's mean, and sets an indicator if the example had empty cells. An
+        unseen category sets no indicator. A vector is its own features.
+        """
+        if not self.columns:
+            return xp.asarray(raw)
+        _, source, level, mean, sd, marks_empty = map(np.array, zip(*self._features, strict=True))
+        value = xp.asarray(raw)[..., source]
+        empty = xp.isnan(value)
+        number = (xp.where(empty, mean, value) - mean) / sd
+        return xp.where(marks_empty, empty, xp.where(np.isnan(level), number, value == level))
+
+    def filled(self, raw: Float[ArrayLike, "... width"]) -> Float[Array, "... width"]:
+        """The raw encoding with each empty number replaced by the example's mean."""
+        if not self.columns:
+            return jnp.asarray(raw)
+        return jnp.where(jnp.isnan(raw), np.array([column.mean for column in self.columns]), raw)
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        """The names of what `features` returns, such as `age` and `device=phone`."""
+        return tuple(feature.name for feature in self._features) or self.names
+
+    def decode(self, raw: Float[np.ndarray, "... width"]) -> dict[Any, np.ndarray]:
+        """The columns behind encoded rows."""
+        columns = self.columns or map(Column, self.names)
+        return {column.name: column.decode(np.asarray(raw)[..., index]) for index, column in enumerate(columns)}
+
+    def to_data(self) -> dict[str, Any]:
+        """Plain data for JSON."""
+        columns = [
+            dataclasses.asdict(column) | {"levels": None if column.levels is None else list(column.levels)}
+            for column in self.columns
+        ]
+        return {"width": self.width, "columns": columns}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_data`."""
+        columns = [
+            Column(**column | {"levels": None if column["levels"] is None else tuple(column["levels"])})
+            for column in data["columns"]
+        ]
+        return cls(data["width"], tuple(columns))
+
+    @functools.cached_property
+    def _features(self) -> list[_Feature]:
+        features = []
+        for source, column in enumerate(self.columns):
+            if column.levels is None:
+                features.append(_Feature(str(column.name), source, mean=column.mean, sd=column.sd))
+                if column.has_empty:
+                    features.append(_Feature(f"{column.name}=(empty)", source, marks_empty=True))
+            for code, level in enumerate(column.levels or ()):
+                features.append(_Feature(f"{column.name}={'(empty)' if level is None else level}", source, code))
+        return features
+
+    @property
+    def _wanted(self) -> str:
+        if self.columns:
+            return f"the columns {cells.listed(self.names)}"
+        return f"a vector of length {self.width}" if self.width else "no context"
+
+    def _wrong_shape(self, shape: tuple[int, ...]) -> ValueError:
+        return ValueError(
+            f"the context has shape {shape}, but the model was built for {self._wanted}; "
+            "pass that, or build the model with another `context`"
+        )
+
+    def _numbers(self, context: Any) -> np.ndarray:
+        try:
+            return np.asarray(context, float)
+        except (TypeError, ValueError, OverflowError):
+            grid = np.array(context, object)
+        for index, cell in np.ndenumerate(grid):
+            if not cells.is_cell(cell):
+                raise ValueError(f"the context's rows differ in form; each must be {self._wanted}")
+            if not cells.is_number(cell):
+                raise ValueError(
+                    f"{_place(index)}: {cell!r} is not a number; correct it, or build the model with an example table"
+                )
+        raise ValueError(f"the context holds a number too large for a float; pass {self._wanted}")
+
+    def _finite(self, numbers: np.ndarray) -> np.ndarray:
+        if not np.isfinite(numbers).all():
+            index = tuple(np.argwhere(~np.isfinite(numbers))[0])
+            raise ValueError(f"{_place(index)}: {numbers[index]} is not a finite number; correct it")
+        return numbers
+
+    def _one_from_table(self, context: Any, labels: Labels) -> np.ndarray:
+        mapping = context if type(context) is dict else cells.as_mapping(context)
+        if mapping is None:
+            if cells.is_cell(context):
+                context = [context]
+            if cells.as_frame(context) is not None or not all(map(cells.is_cell, context)):
+                return self._rows_to_arms(self._many(context, ()), labels, cells.row_labels(context))
+            if len(context) != self.width:
+                raise self._wrong_shape((len(context),))
+            mapping = dict(zip(self.names, context, strict=True))
+        try:
+            return np.array([column.encode(mapping[column.name]) for column in self.columns], float)
+        except KeyError:
+            if self._is_by_label(mapping, labels):
+                return self._by_label(mapping, labels)
+        except ValueError:
+            if all(cells.is_cell(mapping.get(name)) for name in self.names):
+                raise
+        # Some columns hold a cell for each arm, and the others hold one for all.
+        row = {name: mapping[name] for name in cells.require(mapping, self.names)}
+        count = max((len(value) for value in row.values() if not cells.is_cell(value)), default=1)
+        table = {name: [value] * count if cells.is_cell(value) else value for name, value in row.items()}
+        return self._rows_to_arms(self._many(table, ()), labels)
+
+    def _is_by_label(self, mapping: Mapping[Any, Any], labels: Labels) -> bool:
+        has_columns = bool(self.columns) and all(name in mapping for name in self.names)
+        return not has_columns and any(label in mapping for label in labels)
+
+    def _by_label(self, mapping: Mapping[Any, Any], labels: Labels, many: bool = False) -> np.ndarray:
+        live = [label for label in labels if label is not None]
+        missing = [label for label in live if label not in mapping]
+        if len(missing) == len(live):
+            raise ValueError(
+                f"the context is a mapping with the keys {cells.listed(list(mapping))}, but the model was built for "
+                f"{self._wanted}; pass that, or build the model with an example table"
+            )
+        if missing:
+            raise ValueError(f"there is no context for arm {cells.listed(missing)}; pass one for every arm")
+        parts = []
+        for label in live:
+            try:
+                parts.append(self._many(mapping[label], ()) if many else self.encode_one(mapping[label]))
+            except ValueError as error:
+                raise ValueError(f"arm {label!r}, {error}") from None
+        if len({part.shape for part in parts}) > 1:
+            raise ValueError("the arms have different numbers of contexts; pass one for every arm in every row")
+        return _at_positions(np.stack(parts, axis=-2), labels)
+
+    def _rows_to_arms(self, rows: np.ndarray, labels: Labels, index: list[Any] | None = None) -> np.ndarray:
+        if len(rows) == 1:
+            return rows[0]
+        live = [label for label in labels if label is not None]
+        if index is not None and len(index) == len(live) and set(index) == set(live):
+            row_of = {label: row for row, label in enumerate(index)}
+            rows = rows[[row_of[label] for label in live]]
+        return _at_positions(rows, labels)
+
+    def _many(self, contexts: Any, labels: Labels) -> np.ndarray:
+        if cells.is_cell(contexts):
+            raise ValueError(f"contexts is {contexts!r}; pass one context for each row")
+        if isinstance(contexts, Mapping) and (not self.columns or self._is_by_label(contexts, labels)):
+            return self._by_label(contexts, labels, many=True)
+        if isinstance(contexts, list | tuple):
+            if not contexts:
+                return np.empty((0, self.width))
+            if self._needs_row_by_row(contexts[0]):
+                return self._row_by_row(contexts, labels)
+        if self.columns:
+            return self._many_from_table(contexts, labels)
+        numbers = self._numbers(contexts)
+        if numbers.ndim == 1 and (self.width == 1 or not len(numbers)):
+            numbers = numbers.reshape(len(numbers), self.width)
+        if numbers.ndim not in (2, 3) or numbers.shape[-1] != self.width:
+            raise self._wrong_shape(numbers.shape)
+        return self._finite(numbers) if numbers.ndim == 2 else _at_positions(self._finite(numbers), labels)
+
+    def _needs_row_by_row(self, first: Any) -> bool:
+        """Whether a list that starts with this context is neither an array nor a list of plain table rows."""
+        if not self.columns:
+            return first is None or isinstance(first, Mapping)
+        row = cells.as_mapping(first)
+        return row is None or not all(name in row and cells.is_cell(row[name]) for name in self.names)
+
+    def _row_by_row(self, contexts: Any, labels: Labels) -> np.ndarray:
+        rows = []
+        for number, context in enumerate(contexts):
+            try:
+                rows.append(self.encode_one(context, labels))
+            except ValueError as error:
+                raise ValueError(f"row {number}, {error}") from None
+        shape = max((row.shape for row in rows), key=len, default=(self.width,))
+        return np.array([np.broadcast_to(row, shape) for row in rows]).reshape(len(rows), *shape)
+
+    def _many_from_table(self, contexts: Any, labels: Labels) -> np.ndarray:
+        table = cells.columns_of(contexts, self.names)
+        if table is None:
+            grid = np.asarray(contexts)
+            if grid.ndim != 2:
+                return self._row_by_row(grid, labels)
+            if grid.shape[1] != self.width:
+                raise self._wrong_shape(grid.shape)
+            table = dict(zip(self.names, grid.T, strict=True))
+        return np.stack([column.encode_many(table[column.name]) for column in self.columns], axis=-1)
+
+
+def _at_positions(per_arm: np.ndarray, labels: Labels) -> np.ndarray:
+    """Spread the live arms' contexts over all positions. A spare position borrows a live arm's, to stay valid."""
+    live = np.array([label is not None for label in labels], bool)
+    if per_arm.shape[-2] != live.sum():
+        fix = f"one, or one for each of the {live.sum()} arms" if live.any() else "one"
+        raise ValueError(f"got {per_arm.shape[-2]} contexts for one round; pass {fix}")
+    return per_arm if live.all() else per_arm[..., np.maximum(np.cumsum(live) - 1, 0), :]
+
+
+def _place(index: tuple[int, ...]) -> str:
+    axes = {1: ("column",), 2: ("row", "column")}.get(len(index), ("row", "arm", "column"))
+    return ", ".join(f"{axis} {at}" for axis, at in zip(axes, index or (0,), strict=False)) + " of the context"
