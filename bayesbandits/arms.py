@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from bayesbandits.tables import Column, Schema, cells
+from bayesbandits.tables import BadCell, Column, Schema, cells
 
 MAX_ARMS = 1_000_000
 
@@ -81,7 +81,7 @@ class Arms:
         codes, values = cells.distinct(column, "arms")
         positions = np.array([self._positions.get(value, -1) for value in values])[codes]
         for row in np.flatnonzero(positions < 0)[:1]:
-            raise ValueError(f"row {row}, column 'arm': {self._unknown(column[row])}")
+            raise BadCell(int(row), "arm", self._unknown(column[row]))
         return positions, self.table[:, 0][positions]
 
     def with_arm(self, position: int, label: Any, features: Any = None, payoff: float | None = None) -> Self:
@@ -147,7 +147,7 @@ class Arms:
     def _locate_numbers(self, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         numbers = Column("arm").encode_many(column)
         for row in np.flatnonzero(np.isnan(numbers))[:1]:
-            raise ValueError(f"row {row}, column 'arm': the cell is empty; fill it in or drop that row")
+            raise BadCell(int(row), "arm", "the cell is empty; fill it in or drop that row")
         live = np.array(list(self._positions.values()))
         live = live[np.argsort(self.table[live, 0])]
         listed = self.table[live, 0]

@@ -8,6 +8,17 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 
+class BadCell(ValueError):
+    """A cell that cannot be used. Whoever passed on a part of a log can say where in the whole the row is."""
+
+    def __init__(self, row: int | None, column: Any, problem: str) -> None:
+        super().__init__(row, column, problem)
+        self.row, self.column, self.problem = row, column, problem
+
+    def __str__(self) -> str:
+        return f"{'' if self.row is None else f'row {self.row}, '}column {self.column!r}: {self.problem}"
+
+
 def plain(cell: Any) -> Any:
     """The Python value of a NumPy or JAX scalar."""
     return cell.item() if getattr(cell, "ndim", None) == 0 else cell

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesbandits.tables.cells import distinct, is_empty, is_number, plain
+from bayesbandits.tables.cells import BadCell, distinct, is_empty, is_number, plain
 
 # Every level costs a weight for each arm, and a belief's size is quadratic in those weights.
 MAX_LEVELS = 256
@@ -43,9 +43,7 @@ class Column:
             return cls._of_numbers(name, cells)
         if declared is None and len(words) < len(filled):
             row = int(np.argmax(codes == values.index(words[0])))
-            raise ValueError(
-                f"row {row}, column {name!r}: {words[0]!r} stands among numbers; correct it, or make every cell text"
-            )
+            raise BadCell(row, name, f"{words[0]!r} stands among numbers; correct it, or make every cell text")
         has_empty = bool(np.array([is_empty(value) for value in values])[codes].any())
         return cls.of_levels(name, [*filled, *(declared or [])], has_empty)
 
@@ -82,13 +80,13 @@ class Column:
         as_text = {str(level): float(code) for code, level in levels if level is not None}
         return as_text | {level: float(code) for code, level in levels}
 
-    def encode(self, cell: Any, where: str = "") -> float:
+    def encode(self, cell: Any, row: int | None = None) -> float:
         """A number as it is, NaN if empty; a category as its position, or one past the last if it is unseen."""
         if self.levels is not None:
             if type(cell) is not str or not cell:
                 cell = plain(cell)
                 if hasattr(cell, "__len__") and not isinstance(cell, str):
-                    raise ValueError(f"{where}column {self.name!r}: {cell!r} is not a single value; pass one")
+                    raise BadCell(row, self.name, f"{cell!r} is not a single value; pass one")
                 if is_empty(cell):
                     return self._codes.get(None, len(self.levels))
             code = self._codes.get(cell)
@@ -98,9 +96,9 @@ class Column:
         except (TypeError, ValueError, OverflowError):
             if getattr(cell, "ndim", 0) == 0 and is_empty(cell):
                 return math.nan
-            raise ValueError(f"{where}column {self.name!r}: {cell!r} is not a number; correct it") from None
+            raise BadCell(row, self.name, f"{cell!r} is not a number; correct it") from None
         if math.isinf(number):
-            raise ValueError(f"{where}column {self.name!r}: {number} is not finite; correct it or leave it empty")
+            raise BadCell(row, self.name, f"{number} is not finite; correct it or leave it empty")
         return number
 
     def encode_many(self, cells: np.ndarray) -> np.ndarray:
@@ -116,7 +114,7 @@ class Column:
                 return numbers
         except (TypeError, ValueError, OverflowError):
             pass
-        return np.array([self.encode(cell, f"row {row}, ") for row, cell in enumerate(cells.tolist())], float)
+        return np.array([self.encode(cell, row) for row, cell in enumerate(cells.tolist())], float)
 
     def decode(self, raw: np.ndarray) -> np.ndarray:
         """The cells behind encoded values. An unseen category comes back as None."""
