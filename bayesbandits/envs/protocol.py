@@ -1,0 +1,97 @@
+"""What `simulate` needs from an environment."""
+
+import abc
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayesbandits.arms import Arms
+from bayesbandits.beliefs.protocol import Context, PerArm
+from bayesbandits.models.base import BaseModel
+from bayesbandits.tables import Schema
+
+
+class Env(abc.ABC):
+    """A world to play in. Subclass it, give it a `model`, and define `step`, `rewards` and `outcome`.
+
+    The methods are traced by JAX in float64, so they must be pure. A *world* is any pytree of arrays: one run's
+    hidden truth and whatever changes from round to round. It never sees the arm that was played, which is what
+    lets every planner face the same instances, contexts and noise. Arms are positions, and contexts are encoded.
+
+    Attributes that are arrays reach compiled code as data. All others are settings: environments of one class
+    whose settings are equal share their compiled code.
+    """
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+
+    # The model that suits this environment, as an attribute or a property.
+    model: BaseModel
+
+    @property
+    def arms(self) -> Arms:
+        """The arms on offer."""
+        return self.model.arms
+
+    @property
+    def schema(self) -> Schema:
+        """How the contexts are encoded."""
+        return self.model.schema
+
+    def start(self, key: PRNGKeyArray) -> Any:
+        """Draw one run's world."""
+        return None
+
+    @abc.abstractmethod
+    def step(self, world: Any, key: PRNGKeyArray, round: Array) -> tuple[Any, Context]:
+        """Move to a round, counted from 0. Returns the world, in unchanged shapes, and that round's context."""
+
+    @abc.abstractmethod
+    def rewards(self, world: Any, context: Context) -> PerArm:
+        """Each arm's true expected reward, from which regret is measured."""
+
+    @abc.abstractmethod
+    def outcome(self, world: Any, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
+        """Draw what playing `arm` shows."""
+
+    def available(self, world: Any, context: Context) -> Bool[Array, " arms"]:
+        """The arms that may be played in this round."""
+        return jnp.ones(len(self.arms), bool)
+
+    def encoded_for(self, schema: Schema) -> "Env":
+        """This environment with its contexts as a model of that schema reads them. Runs in plain Python."""
+        ours, theirs = ([(column.name, column.levels) for column in each.columns] for each in (self.schema, schema))
+        if schema.width != self.schema.width or (ours and theirs and ours != theirs):
+            raise ValueError(
+                f"the environment's contexts have {_describe(self.schema)}, but the model takes {_describe(schema)}; "
+                "use env.model, or build the model with context=env.schema"
+            )
+        return self
+
+    def _flatten(self) -> tuple[list[Any], Any]:
+        leaves, structure = jax.tree.flatten(vars(self))
+        is_data = [isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in "biuf" for leaf in leaves]
+        settings = tuple(None if data else leaf for leaf, data in zip(leaves, is_data, strict=True))
+        return [leaf for leaf, data in zip(leaves, is_data, strict=True) if data], (structure, settings)
+
+    @classmethod
+    def _unflatten(cls, layout: Any, arrays: Any) -> Self:
+        structure, settings = layout
+        data, env = iter(arrays), object.__new__(cls)
+        vars(env).update(structure.unflatten(next(data) if setting is None else setting for setting in settings))
+        return env
+
+
+def one_of(name: str, value: str, *choices: str) -> str:
+    """Return an environment's setting, after checking that it is among the choices."""
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; choose {' or '.join(map(repr, choices))}")
+    return value
+
+
+def _describe(schema: Schema) -> str:
+    names = [f"{column.name}{list(column.levels) if column.levels else ''}" for column in schema.columns]
+    return f"the columns {', '.join(names)}" if names else f"length {schema.width}"

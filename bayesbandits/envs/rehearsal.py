@@ -1,0 +1,100 @@
+"""A model as the truth, to rehearse planners on it before going live."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief, Context, PerArm
+from bayesbandits.envs import noise
+from bayesbandits.envs.protocol import Env
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+from bayesbandits.numerics import in_float64, make_key, threefry_key
+
+POSTERIOR_DRAWS = 4096
+
+Values = dict[str, Array]
+
+
+class Learner(Protocol):
+    """What a simulation reads from an `Agent`."""
+
+    @property
+    def model(self) -> BaseModel: ...
+    @property
+    def belief(self) -> Belief: ...
+    @property
+    def history(self) -> History: ...
+
+
+def is_learner(candidate: object) -> bool:
+    """Whether this is an agent, which the modules above it cannot import."""
+    return all(hasattr(type(candidate), part) or hasattr(candidate, part) for part in ("model", "belief", "history"))
+
+
+class Rehearsal(Env):
+    """Outcomes from a model, at parameters drawn for each run."""
+
+    model: Model
+
+    def __init__(self, model: Model, contexts: np.ndarray, draws: Values | None) -> None:
+        self.model, self.contexts, self.draws = model, contexts, draws
+
+    def start(self, key: PRNGKeyArray) -> Values:
+        if self.draws is None:
+            return {name: draws[0] for name, draws in self.model.prior_draws(threefry_key(key), 1).items()}
+        which = jax.random.randint(key, (), 0, POSTERIOR_DRAWS)
+        return {name: jnp.asarray(draws)[which] for name, draws in self.draws.items()}
+
+    def step(self, world: Values, key: PRNGKeyArray, round: Array) -> tuple[Values, Context]:
+        return world, jnp.asarray(self.contexts)[jax.random.randint(key, (), 0, len(self.contexts))]
+
+    def rewards(self, world: Values, context: Context) -> PerArm:
+        return jax.vmap(lambda arm: self._play(world, context, arm)[1])(jnp.arange(len(self.arms)))
+
+    def outcome(self, world: Values, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
+        law = self._play(world, context, arm)[0]
+        if isinstance(law, dist.Poisson):
+            return noise.poisson(key, jnp.asarray(law.rate, float))
+        if isinstance(law, dist.BernoulliProbs | dist.BernoulliLogits):
+            return noise.bernoulli(key, jnp.asarray(law.probs))
+        return jnp.asarray(law.sample(threefry_key(key)), float)
+
+    def available(self, world: Values, context: Context) -> Bool[Array, " arms"]:
+        return jnp.array([label is not None for label in self.arms.labels])
+
+    def _play(self, world: Values, context: Context, arm: Array) -> tuple[dist.Distribution, Array]:
+        table = jnp.asarray(self.arms.table)
+        return self.model.outcome(world, context if context.ndim == 1 else context[arm], arm, table[arm, 0], table)
+
+
+@in_float64
+def from_model(model: Model | Learner, contexts: Any = None) -> Rehearsal:
+    """Draw each run's truth from a model's prior, or from an agent's posterior, and its outcomes from the model.
+
+    Each round draws one of the rows of `contexts`, a table or an array. An agent's own past contexts serve if none
+    are given. `from_model(bb.models.bernoulli(10))` is the ten-armed Bernoulli task with uniform priors.
+    """
+    agent: Any = model if is_learner(model) else None
+    source = agent.model if agent else model
+    if not isinstance(source, Model):
+        raise ValueError(
+            f"cannot draw a truth from a {type(source).__name__}; pass a NumPyro model, or an agent on one"
+        )
+    history = agent.history.copy() if agent else None
+    if contexts is not None or not source.schema.width:
+        rows = source.schema.encode_many(contexts, source.arms.labels, rows=1 if contexts is None else None)
+    else:
+        rows = np.array(history.rows.context if history else [])
+    if not len(rows):
+        raise ValueError("this model takes a context, and there are none to draw from; pass rows as contexts=")
+    if agent is None:
+        jax.eval_shape(lambda key: source.prior_draws(key, 1), threefry_key(make_key(0)))  # refuses an improper prior
+        return Rehearsal(source, rows, None)
+    draws = source.posterior_draws(agent.belief, make_key(0), POSTERIOR_DRAWS, history).values
+    return Rehearsal(source, rows, draws)

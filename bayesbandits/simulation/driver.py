@@ -1,0 +1,163 @@
+"""`simulate`: check the arguments, play each entry, and gather the result."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from rich.console import Console
+from rich.progress import Progress
+
+from bayesbandits import step
+from bayesbandits.envs.protocol import Env
+from bayesbandits.envs.rehearsal import Learner
+from bayesbandits.models.base import BaseModel
+from bayesbandits.numerics import in_float64
+from bayesbandits.planners.protocol import Planner
+from bayesbandits.simulation import executors
+from bayesbandits.simulation.entries import Entry, entries_of
+from bayesbandits.simulation.job import Job, bytes_of
+from bayesbandits.simulation.rounds import Played, Setup
+
+MAX_RESULT_BYTES = 8 * 2**30
+# A chunk's beliefs should fit a core's cache. Past this many runs, vectorising gains nothing more.
+_CHUNK_BYTES = 2**20
+_WIDEST_CHUNK = 64
+_TIMERS = ("seconds", "solve_seconds", "compile_seconds")
+
+Source = BaseModel | Learner | None
+
+
+@in_float64
+def simulate(
+    env: Env,
+    model: Source,
+    planners: Mapping[Any, Planner | tuple[Source, Planner]] | Planner,
+    rounds: int = 1000,
+    runs: int = 20,
+    seed: int | None = 0,
+    *,
+    record: bool = False,
+    progress: bool | None = None,
+    client: Any = None,
+    chunk: int | None = None,
+) -> xr.Dataset:
+    """Play each planner for `runs` independent runs of `rounds` rounds, on the same instances, contexts and noise.
+
+    Args:
+        env: one from `bb.envs`, or your own `Env`.
+        model: what the planners believe. An agent starts every run from its belief, and is left unchanged. None
+            stands for `env.model`.
+        planners: planners by name. A pair `(model, planner)` brings a model of its own.
+        rounds: decisions in each run.
+        runs: independent repetitions. Run `r` is the same however many there are.
+        seed: fixes everything; None draws a fresh one.
+        record: also keep each round's `arm`, its `position`, its encoded `context` and the `outcome`.
+        progress: whether to show a bar on standard error. By default, only in a terminal or a notebook.
+        client: a `distributed.Client`, to play the runs on its workers with the same result.
+        chunk: runs that are vectorised together. The default suits the belief's size and the number of cores.
+
+    Returns:
+        `regret`, cumulative and expected, over `(planner, run, round)`. For each planner, the `seconds` spent
+        playing, and apart from those the `solve_seconds` of its plan and its `compile_seconds`.
+    """
+    for name, count in [("rounds", rounds), ("runs", runs), ("chunk", 1 if chunk is None else chunk)]:
+        _check_whole(name, count, least=1)
+    _check_whole("seed", 0 if seed is None else seed, least=0)
+    entries = entries_of(env, model, planners)
+    result = _empty_result(entries, int(runs), int(rounds), record)
+    sequence = np.random.SeedSequence(seed)
+    seeds = (sequence.generate_state(2 * runs, np.uint64) >> np.uint64(1)).astype(np.int64).reshape(runs, 2)
+    result = result.assign_coords(agent_seed=("run", seeds[:, 1])).assign_attrs(seed=str(sequence.entropy))
+
+    console = Console(stderr=True)
+    shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
+    # Every plan is solved before any run, so that a planner that cannot work is refused at once.
+    jobs = []
+    for index, entry in enumerate(entries):
+        with _timed(result.solve_seconds, index):
+            jobs.append(_job(entry, int(rounds), int(runs), chunk, record, shown))
+    with Progress(console=console, disable=not shown, transient=progress is None) as bar:
+        for index, job in enumerate(jobs):
+            tick = functools.partial(bar.advance, bar.add_task("", total=runs * rounds))
+            bar.update(bar.task_ids[-1], description=str(job.entry.name).replace("[", r"\["))
+            if client is None:
+                with _timed(result.compile_seconds, index):
+                    executors.compile_ahead(job)
+            play = executors.on_threads if client is None else functools.partial(executors.on_cluster, client)
+            with _timed(result.seconds, index), contextlib.closing(play(job, seeds, tick)) as chunks:  # type: ignore[type-var]
+                for first, played in chunks:
+                    _store(result, (index, slice(first, first + job.chunk)), played, job.entry)
+    return result
+
+
+def _check_whole(name: str, number: Any, least: int) -> None:
+    if isinstance(number, bool) or not isinstance(number, int | np.integer) or number < least:
+        raise ValueError(f"{name} is {number!r}; pass a whole number, at least {least}")
+
+
+@contextlib.contextmanager
+def _timed(timers: xr.DataArray, index: int) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    timers.values[index] = time.perf_counter() - start
+
+
+def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, progress: bool) -> Job:
+    width = entry.model.schema.width
+    planner = entry.planner
+    plan = step.plan_for(planner, entry.belief, width, progress)
+    state = planner.start(plan, entry.belief)
+    aligned = np.array_equal(entry.slots, np.arange(len(entry.env.arms)))
+    setup = jax.device_put(Setup(entry.env, entry.slots, plan, planner, width, aligned))
+    chunk = _chunk_size(runs, bytes_of((entry.belief, state))) if chunk is None else int(min(chunk, runs))
+    return Job(entry, setup, state, rounds, chunk, record)
+
+
+def _chunk_size(runs: int, run_bytes: int) -> int:
+    """Equal chunks that keep every core busy. A large belief plays alone, where its loops and branches are real."""
+    widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // run_bytes)
+    if widest < 4:
+        return 1
+    waves = math.ceil(runs / (widest * executors.cores()))
+    return math.ceil(runs / (waves * executors.cores()))
+
+
+def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) -> xr.Dataset:
+    dims, shape = ("planner", "run", "round"), (len(entries), runs, rounds)
+    schema = max((entry.model.schema for entry in entries), key=lambda schema: schema.width)
+    size = 8 * math.prod(shape) * (4 + schema.width if record else 1)
+    if size > MAX_RESULT_BYTES:
+        raise ValueError(
+            f"the result would take {size / 2**30:,.0f} GiB, over the limit of {MAX_RESULT_BYTES / 2**30:.0f}; "
+            "ask for fewer runs or rounds in each call, each with its own seed"
+        )
+    names = np.fromiter((entry.name for entry in entries), object)
+    result = xr.Dataset(
+        {"regret": (dims, np.empty(shape)), **{timer: ("planner", np.zeros(len(entries))) for timer in _TIMERS}},
+        {"planner": names, "run": np.arange(runs), "round": np.arange(1, rounds + 1)},
+    )
+    if not record:
+        return result
+    labels = [label for entry in entries for label in entry.model.arms.labels if label is not None]
+    numeric = all(isinstance(label, int | float) for label in labels)
+    return result.assign(
+        arm=(dims, np.empty(shape, np.array(labels).dtype if numeric else object)),
+        position=(dims, np.empty(shape, np.int32)),
+        outcome=(dims, np.empty(shape)),
+        context=((*dims, "column"), np.full((*shape, schema.width), np.nan)),
+    ).assign_coords(column=list(schema.names))
+
+
+def _store(result: xr.Dataset, where: tuple[int, slice], played: Played, entry: Entry) -> None:
+    np.cumsum(played.regret, axis=1, out=result.variables["regret"].values[where])
+    if played.arm is not None:
+        result.arm.values[where] = np.array(entry.model.arms.labels, object)[played.arm]
+        result.position.values[where] = played.arm
+        result.outcome.values[where] = played.outcome
+        result.context.values[where][..., : played.context.shape[-1]] = played.context

@@ -1,0 +1,76 @@
+"""What is simulated: each named planner with its model, checked against the environment."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesbandits.arms import Arms
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.envs.protocol import Env
+from bayesbandits.envs.rehearsal import is_learner
+from bayesbandits.models.base import BaseModel
+from bayesbandits.planners.protocol import Planner
+from bayesbandits.tables import cells
+
+
+class Entry(NamedTuple):
+    """A planner, the belief that it starts from, and the environment as its model reads it."""
+
+    name: Any
+    planner: Planner
+    model: BaseModel
+    belief: Belief
+    history: History
+    env: Env
+    slots: np.ndarray
+
+
+def entries_of(env: Env, model: Any, planners: Any) -> list[Entry]:
+    """Check `simulate`'s first three arguments and pair them up."""
+    if not isinstance(env, Env):
+        raise ValueError(f"env is {env!r:.80}; pass one from bb.envs, or an instance of your own subclass of bb.Env")
+    if isinstance(planners, Planner):
+        planners = {type(planners).__name__: planners}
+    if not isinstance(planners, Mapping) or not planners:
+        raise ValueError(f"planners is {planners!r:.80}; pass a dict such as {{'ts': bb.Thompson()}}")
+    pairs = {name: each if isinstance(each, tuple | list) else (model, each) for name, each in planners.items()}
+    return [_entry(name, env, pair) for name, pair in pairs.items()]
+
+
+def _entry(name: Any, env: Env, pair: Any) -> Entry:
+    if len(pair) != 2 or not isinstance(pair[1], Planner):
+        raise ValueError(f"{name!r} is not a planner; pass one such as bb.UCB(), or a pair (model, planner)")
+    source, planner = env.model if pair[0] is None else pair[0], pair[1]
+    if isinstance(source, BaseModel):
+        model, belief = source, source.prior()
+        history = History(belief, model.schema.width)
+    elif is_learner(source):
+        model, belief, history = source.model, source.belief, source.history.copy()
+    else:
+        raise ValueError(f"the model of {name!r} is {source!r:.80}; pass a bb.Model, one from bb.models, or an agent")
+    try:
+        # A model without context is a fair baseline anywhere: it is shown none.
+        seen = env.encoded_for(model.schema) if model.schema.width else env
+        return Entry(name, planner, model, belief, history, seen, _slots(model.arms, env.arms))
+    except ValueError as error:
+        raise ValueError(f"{name!r} cannot play here: {error}") from None
+
+
+def _slots(ours: Arms, theirs: Arms) -> np.ndarray:
+    """The environment's position of each of the model's arms: by label, or in order if either only counts them."""
+    mine, offered = ([label for label in arms.labels if label is not None] for arms in (ours, theirs))
+    counted = any(
+        not arms.numeric and live == list(range(len(live))) for arms, live in [(ours, mine), (theirs, offered)]
+    )
+    if set(mine) == set(offered):
+        offered = mine
+    elif len(mine) != len(offered) or not counted:
+        raise ValueError(
+            f"the environment has the {len(offered)} arms {cells.listed(offered)}, but the model has the {len(mine)} "
+            f"arms {cells.listed(mine)}; use env.model, or build the model with arms=env.arms"
+        )
+    slots = np.full(len(ours), -1)
+    slots[[ours.position(label) for label in mine]] = [theirs.position(label) for label in offered]
+    return slots

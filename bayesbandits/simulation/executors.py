@@ -1,0 +1,70 @@
+"""Where chunks of runs are played: on this machine's cores, or on a Dask cluster."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from typing import Any
+
+import numpy as np
+
+from bayesbandits.numerics import in_float64
+from bayesbandits.simulation.job import Job
+from bayesbandits.simulation.rounds import Played
+
+Tick = Callable[[int], Any]
+# Each chunk's first run and its rounds, in the order that they finish.
+Chunks = Iterator[tuple[int, Played]]
+
+
+def cores() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def compile_ahead(job: Job) -> None:
+    """Fill JAX's cache with the job's programs."""
+    with ThreadPoolExecutor(cores()) as pool:
+        list(pool.map(in_float64(lambda program: program.compile()), job.programs()))
+
+
+def on_threads(job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
+    """One chunk on each core at a time. Compiled code releases the GIL."""
+    stopped = threading.Event()
+
+    def tick_or_stop(decisions: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        tick(decisions)
+
+    pool = ThreadPoolExecutor(cores())
+    try:
+        futures = {
+            pool.submit(job.play, first, seeds[first : first + job.chunk], tick_or_stop): first
+            for first in range(0, len(seeds), job.chunk)
+        }
+        for future in as_completed(futures):
+            yield futures.pop(future), future.result()
+    finally:
+        stopped.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def on_cluster(client: Any, job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
+    """One task for each chunk. Dask plays a lost worker's chunks again elsewhere, from the same seeds."""
+    import distributed
+
+    # A task rather than scattered data, so that it too can be made again. A worker keeps one copy, and so
+    # compiles once.
+    shared = client.submit(lambda: job, pure=False)
+    futures = {
+        client.submit(Job.play, shared, first, seeds[first : first + job.chunk], pure=False): first
+        for first in range(0, len(seeds), job.chunk)
+    }
+    try:
+        for future in distributed.as_completed(futures, loop=client.loop):
+            played = future.result()
+            tick(played.regret.size)
+            yield futures.pop(future), played
+    finally:
+        client.cancel([*futures, shared])

@@ -1,0 +1,103 @@
+"""One entry's runs, played a chunk at a time: the host's loop around the compiled blocks of rounds."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesbandits import step
+from bayesbandits.beliefs.history import next_checkpoint
+from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.numerics import in_float64
+from bayesbandits.simulation import rounds as compiled
+from bayesbandits.simulation.entries import Entry
+from bayesbandits.simulation.replay import Replay
+from bayesbandits.simulation.rounds import BLOCK, Played, Setup
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """All that a thread or a worker needs to play some of an entry's runs."""
+
+    entry: Entry
+    setup: Setup
+    state: Any
+    rounds: int
+    chunk: int
+    record: bool
+
+    @in_float64
+    def programs(self) -> list[Any]:
+        """Every program that `play` will call, lowered, so that they can be compiled ahead and side by side."""
+        start = (self.setup, self.entry.belief, self.state, np.zeros((self.chunk, 2), np.int64))
+        runs = compiled.begin.eval_shape(*start)
+        programs = [compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0)), compiled.begin.lower(*start)]
+        if self.entry.belief.relinearises:
+            refits = [last for _, last, refit in self._blocks() if refit]
+            programs += Replay(self.entry, self.chunk).programs(runs.belief, refits)
+        return programs
+
+    @in_float64
+    def play(self, first_run: int, seeds: np.ndarray, tick: Callable[[int], Any] = int) -> Played:
+        """Play the runs with these seeds, and return their rounds, runs first. `tick` is told of decisions made."""
+        size = len(seeds)
+        padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
+        runs = compiled.begin(self.setup, self.entry.belief, self.state, padded)
+        replay = Replay(self.entry, self.chunk) if self.entry.belief.relinearises else None
+        kept = []
+        for first, last, refit in self._blocks():
+            runs, log, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(last - first))
+            played = Played._make(np.asarray(part)[: last - first].swapaxes(0, 1) for part in log)
+            self._check(played, np.asarray(healthy), first_run, first)
+            if replay is not None:
+                replay.append(self._rows(played))
+                if refit:
+                    runs = runs._replace(belief=replay.refit(runs.belief))
+            kept.append([np.array(part[:size]) for part in played[: None if self.record else 1]])
+            tick(size * (last - first))
+        parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
+        return Played(*parts) if self.record else Played(parts[0], None, None, None)
+
+    def _blocks(self) -> Iterator[tuple[int, int, bool]]:
+        """The first and the past-the-end round of each compiled call, and whether a refit follows it."""
+        known, first = self.entry.history.count, 0
+        while first < self.rounds:
+            due = next_checkpoint(known + first) - known if self.entry.belief.relinearises else self.rounds
+            last = min(first + BLOCK, due, self.rounds)
+            yield first, last, last == due < self.rounds
+            first = last
+
+    def _rows(self, played: Played) -> Rows:
+        value = self.entry.model.arms.table[played.arm, 0]
+        return Rows(played.context, played.arm, value, played.outcome, np.ones(played.arm.shape))
+
+    def _check(self, played: Played, healthy: np.ndarray, first_run: int, first_round: int) -> None:
+        """Turn the first sign of trouble into an error that names its cause."""
+        name, model = self.entry.name, self.entry.model
+        failed = played.arm == step.NO_ARM
+        trouble = failed | ~np.isfinite(played.regret + played.outcome) | ~healthy[:, None]
+        if first_round == 0 or trouble.any():
+            # A mismatch shows at once, so the opening rounds are enough, until something breaks.
+            rows = self._rows(played).take(np.cumsum(failed, axis=1) == 0)
+            for row in np.flatnonzero(~model.possible_outcomes(rows))[:1]:
+                context, arm, value, outcome, _ = rows.take(row)
+                raise ValueError(
+                    f"{name!r} cannot play here: the environment gave the outcome {outcome:g}, which for this model "
+                    f"{model.outcome_problem(context, arm, value, outcome)}; use env.model, or a model of such outcomes"
+                )
+        for run in np.flatnonzero(trouble.any(axis=1))[:1]:
+            round = first_round + (np.argmax(trouble[run]) if healthy[run] else trouble.shape[1] - 1) + 1
+            if not healthy[run]:
+                cause = self.entry.belief.failure
+            elif failed[run, round - first_round - 1]:
+                cause = "no arm could be chosen: none was available, or the planner's scores were NaN; check both"
+            else:
+                cause = "the environment's rewards are not finite; check its `rewards`, or narrow the model's priors"
+            raise ValueError(f"{name!r} failed in run {first_run + run} by round {round}: {cause}")
+
+
+def bytes_of(tree: Any) -> int:
+    """The memory that a pytree's arrays take."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(lambda: tree)))

@@ -1,0 +1,126 @@
+"""The compiled part of a simulation: `step.act` and `step.observe`, looped over rounds and mapped over runs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from bayesbandits import step
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.envs.protocol import Env
+from bayesbandits.numerics import make_key, pytree, static
+from bayesbandits.planners.protocol import Planner, Situation
+
+# The most rounds in one compiled call. Their number is data, so one program serves every length of run.
+BLOCK = 256
+
+
+@pytree
+class Setup:
+    """What all runs of one entry share."""
+
+    env: Env
+    # For each of the model's positions, the environment's position of that arm, or -1 for a spare one.
+    slots: Int[Array, " arms"]
+    plan: Any
+    planner: Planner = static()
+    width: int = static()
+    # Whether the model and the environment list the same arms in the same order.
+    aligned: bool = static()
+
+
+class Run(NamedTuple):
+    """What one run carries from round to round."""
+
+    world: Any
+    belief: Belief
+    state: Any
+    env_stream: PRNGKeyArray
+    planner_stream: PRNGKeyArray
+
+
+class Played(NamedTuple):
+    """What happened in one round, or in many."""
+
+    regret: Any
+    arm: Any
+    outcome: Any
+    context: Any  # of the arm that was played
+
+
+def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
+    """`vmap`, except that a lone run keeps its real branches and loops."""
+    if runs > 1:
+        return jax.vmap(function)
+    return lambda *args: jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
+
+
+def _like(new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
+
+
+def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
+    """One decision and its outcome."""
+    env, slots = setup.env, jnp.arange(setup.slots.size) if setup.aligned else setup.slots
+    context_key, noise_key = jax.random.split(jax.random.fold_in(run.env_stream, round))
+    world, shown = env.step(run.world, context_key, round)
+    shown = jnp.zeros(0) if shown is None else jnp.asarray(shown, float)
+    rewards, available = jnp.asarray(env.rewards(world, shown), float), jnp.asarray(env.available(world, shown), bool)
+    _check_shapes(env, setup.width, shown, rewards)
+    best = jnp.max(jnp.where(available, rewards, -jnp.inf))
+
+    context = shown if setup.width else jnp.zeros(0)
+    if not setup.aligned:
+        context, available = context[slots] if context.ndim == 2 else context, available[slots] & (slots >= 0)
+    situation = Situation(run.belief, context, available, setup.plan, run.state)
+    arm, state = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
+    env_arm = arm if setup.aligned else slots[arm]
+    outcome = jnp.asarray(env.outcome(world, shown, env_arm, noise_key), float).reshape(())
+    belief, state = step.observe(setup.planner, situation._replace(state=state), arm, outcome)
+    played = Played(best - rewards[env_arm], arm, outcome, context if context.ndim == 1 else context[arm])
+    return run._replace(world=_like(world, run.world), belief=belief, state=state), played
+
+
+def _check_shapes(env: Env, width: int, context: Array, rewards: Array) -> None:
+    name, arms = type(env).__name__, len(env.arms)
+    if width and context.shape not in [(width,), (arms, width)]:
+        raise ValueError(f"{name}.step gave a context of shape {context.shape}; return {(width,)} or {(arms, width)}")
+    if rewards.shape != (arms,):
+        raise ValueError(f"{name}.rewards gave shape {rewards.shape}; return one number for each of the {arms} arms")
+
+
+@jax.jit
+def begin(setup: Setup, belief: Belief, state: Any, seeds: Int[Array, "runs 2"]) -> Run:
+    """Fresh runs, from each one's seeds for the environment and for the planner."""
+
+    def one(seeds: Array) -> Run:
+        world_key, env_stream = jax.random.split(make_key(seeds[0]))
+        return Run(setup.env.start(world_key), belief, state, env_stream, make_key(seeds[1]))
+
+    return _over_runs(one, len(seeds))(seeds)
+
+
+@functools.partial(jax.jit, donate_argnames="runs")
+def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, Played, Array]:
+    """Play `count` rounds, at most `BLOCK`. Returns the runs, their rounds (time first) and their beliefs' health."""
+    size = len(runs.env_stream)
+    traced = jax.jit(lambda runs, round: _over_runs(lambda run: play_round(setup, run, round), size)(runs))
+
+    def play(index: Array, carry: tuple[Run, Played]) -> tuple[Run, Played]:
+        runs, played = traced(carry[0], first + index)
+        store = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return runs, jax.tree.map(store, carry[1], _like(played, carry[1]))
+
+    number = jnp.zeros((BLOCK, size))
+    log = Played(number, number.astype(jnp.int32), number, jnp.zeros((BLOCK, size, setup.width)))
+    runs, log = jax.lax.fori_loop(0, count, play, (runs, log))
+    return runs, log, _over_runs(lambda belief: belief.healthy, size)(runs.belief)
+
+
+@jax.jit
+def refit(beliefs: Any, rows: Rows, folded: Any) -> Belief:
+    """Relinearise each run's belief. One run at a time, so that each takes only the Newton steps that it needs."""
+    return jax.lax.map(lambda run: run[0].refit(run[1], run[2]), (beliefs, rows, folded))
