@@ -1,0 +1,1 @@
+"""What people inspect: the ArviZ export, checks of the posterior, its path over time, and plots."""

@@ -1,0 +1,111 @@
+"""How far an approximate belief is from the exact posterior, by Pareto-smoothed importance sampling.
+
+Draws from the belief q get the log ratios  log p(θ) + Σ w log p(y | θ) − log q(θ).  The shape k of their upper tail
+says whether reweighting can be relied on (Vehtari et al., "Pareto smoothed importance sampling", as ArviZ computes
+it). A small k does not make the belief itself right, so the reweighted moments are compared with its own as well.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.diagnostics import outcomes
+from bayesbandits.diagnostics.arviz_versions import pareto_smoothed
+from bayesbandits.diagnostics.labelled import element_names, site_dataset
+from bayesbandits.diagnostics.outcomes import Values
+from bayesbandits.diagnostics.rewards import affordable_draws, count_parameters
+from bayesbandits.diagnostics.verdict import Finding
+from bayesbandits.models.model import Model
+
+MAX_PARETO_K = 0.7
+MAX_MEAN_SHIFT = 0.25  # in posterior standard deviations
+MAX_SD_ERROR = 0.25
+_DRAWS = 4000
+_EVALUATIONS = 40_000_000
+# The tail's shape ignores its scale, so k is noise when the ratios are all but equal.
+_EVEN_WEIGHTS = 0.9
+_ADVICE = "report from to_arviz(method='nuts'). More rows, tighter priors or fewer parameters bring the belief closer."
+
+
+class _Gap(NamedTuple):
+    """The largest difference of one kind between the belief and the reweighted draws."""
+
+    name: str
+    size: float
+    beyond_limit: bool
+
+
+def check_approximation(model: Model, belief: Belief, history: History, rows: Rows, key: PRNGKeyArray) -> Finding:
+    """Compare the belief with the exact posterior of the same model and rows."""
+    if model.posterior_draws(belief, key, 1, history).log_density is None:
+        return Finding("ok", "The posterior is exact.")
+    if not len(rows.arm):
+        return Finding("skipped", "There are no rows to check the belief against.")
+    scope = ""
+    if not history.complete:
+        # The exact likelihood of older rows is gone. A fit to fewer rows is, as a rule, the harder one to approximate.
+        history = History(model.prior(), model.schema.width)
+        belief = history.learn(model.prior(), rows)
+        scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
+    count = affordable_draws(model, _DRAWS if _DRAWS * len(rows.arm) <= _EVALUATIONS else _DRAWS // 4)
+    values, log_density = model.posterior_draws(belief, key, count, history)
+    log_joint = np.asarray(_log_prior(model, outcomes.latent_only(model, values)))
+    ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
+    weights, k = _importance_weights(ratios)
+    if not (k <= MAX_PARETO_K or 1 / np.sum(weights**2) > _EVEN_WEIGHTS * count):
+        many = " That is usual with so many parameters, even if each is close." if count_parameters(model) > 50 else ""
+        finding = f"The approximation is unreliable: Pareto k is {k:.2f}, above {MAX_PARETO_K}.{many}{scope}"
+        return Finding("warning", finding, _ADVICE, {"pareto_k": k})
+    shift, spread = _largest_gaps(model, values, weights)
+    figures = {"pareto_k": k, "mean_shift": abs(shift.size)}
+    if shift.beyond_limit:
+        finding = f"The approximation misses the mean of {shift.name} by {abs(shift.size):.2f} sd (Pareto k {k:.2f})."
+        return Finding("warning", finding + scope, _ADVICE, figures)
+    if spread.beyond_limit:
+        finding = f"The approximation misses the sd of {spread.name} by {spread.size:+.0%} (Pareto k {k:.2f})."
+        return Finding("warning", finding + scope, _ADVICE, figures)
+    finding = (
+        f"Close to the exact posterior: Pareto k is {k:.2f}, and means differ by {abs(shift.size):.2f} sd at most."
+    )
+    return Finding("ok", finding + scope, "", figures)
+
+
+def _importance_weights(ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.ndarray, " draws"], float]:
+    finite = np.isfinite(ratios)
+    if finite.mean() < 0.5:
+        return np.ones(len(ratios)), np.inf
+    ratios = np.where(finite, ratios - ratios[finite].max(), -np.inf)
+    if ratios.min() > -1e-6:
+        return np.full(len(ratios), 1 / len(ratios)), 0.0
+    return pareto_smoothed(ratios)
+
+
+def _largest_gaps(model: Model, values: Values, weights: Float[np.ndarray, " draws"]) -> tuple[_Gap, _Gap]:
+    """The worst shift of a mean, in sds, and the worst relative error of an sd. Monte Carlo error is allowed for."""
+    sites = site_dataset(model, values, ("draw",))
+    names = np.array([name for site in sites.values() for name in element_names(site.isel(draw=0))])
+    draws = np.column_stack([site.values.reshape(len(weights), -1) for site in sites.values()]).astype(float)
+    varies = np.ptp(draws, axis=0) > 0
+    names, draws = names[varies], draws[:, varies]
+    z = draws - weights @ draws
+    z /= np.sqrt(weights @ z**2)
+    shift, spread = z.mean(0), z.std(0) - 1
+    allowance = np.sqrt(2 * np.log(2 * len(names)))
+    squared_change = (weights - 1 / len(weights)) ** 2
+    shift_excess = np.abs(shift) - allowance * np.sqrt(squared_change @ z**2) / 2 - MAX_MEAN_SHIFT
+    spread_excess = np.abs(spread) - allowance * np.sqrt(squared_change @ (z**2 - 1) ** 2) / 2 - MAX_SD_ERROR
+    worst = np.argmax(shift_excess if shift_excess.max() > 0 else np.abs(shift)), np.argmax(spread_excess)
+    return (
+        _Gap(names[worst[0]], shift[worst[0]], shift_excess[worst[0]] > 0),
+        _Gap(names[worst[1]], spread[worst[1]], spread_excess[worst[1]] > 0),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_prior(model: Model, values: Values) -> Float[Array, " draws"]:
+    return jax.vmap(model.log_prior)(values)

@@ -1,0 +1,77 @@
+"""`diagnose`: can the approximation and the model be trusted, and has every arm had its chance?"""
+
+import jax
+import numpy as np
+import xarray as xr
+
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.diagnostics import fit, outcomes, rewards
+from bayesbandits.diagnostics.approximation import check_approximation
+from bayesbandits.diagnostics.labelled import arm_coordinate
+from bayesbandits.diagnostics.verdict import Diagnosis, Finding
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+from bayesbandits.numerics import in_float64, make_key
+from bayesbandits.tables import cells
+
+_FIGURES = ("pareto_k", "mean_shift", "coverage", "dispersion")
+_FEW_PULLS = 10
+
+
+@in_float64
+def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 0) -> Diagnosis:
+    """Check the belief against the exact posterior, the model against the outcomes, and the arms' exploration.
+
+    The result is an `xarray.Dataset` that prints as a verdict, with what to do next. A model without NumPyro sites,
+    such as a neural one, is checked for calibration and exploration.
+    """
+    ratio_key, draw_key, copy_key = jax.random.split(make_key(seed), 3)
+    rows = outcomes.counted_rows(history.rows)
+    sample = rows.take(outcomes.spread_positions(len(rows.arm), fit.MAX_ROWS))
+    enough = len(rows.arm) >= fit.MIN_ROWS
+    too_few = Finding("skipped", f"This needs {fit.MIN_ROWS} rows, and there are {len(rows.arm)}.")
+    has_contexts = len(rows.arm) > 0 or not model.schema.width
+    contexts = rewards.contexts_or_recent(model, None, rows) if has_contexts else np.zeros((1, model.schema.width))
+    if isinstance(model, Model):
+        values = model.posterior_draws(belief, draw_key, fit.DRAWS, history).values
+        findings = {"approximation": check_approximation(model, belief, history, rows, ratio_key)}
+        unchecked = {"calibration": too_few, "dispersion": too_few}
+        findings |= fit.check_model(model, values, sample, copy_key) if enough else unchecked
+        draws = rewards.rewards_from_sites(model, values, contexts)
+    else:
+        findings = fit.check_belief(model, belief, sample) if enough else {"calibration": too_few}
+        draws = rewards.rewards_from_belief(model, belief, draw_key, fit.DRAWS, contexts)
+    findings["exploration"] = _check_exploration(model, rows, rewards.chance_of_best(draws), history.complete)
+    diagnosis = Diagnosis.of(findings, dict.fromkeys(_FIGURES, np.nan))
+    diagnosis.attrs |= {"rows_learned": history.count, "rows_used": len(rows.arm)}
+    return diagnosis
+
+
+def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complete: bool) -> Finding:
+    """An arm with few rows is a problem if it has none, or if it is likelier to be best than its share of the rows."""
+    labels, pulls = arm_coordinate(model), rewards.count_pulls(model, rows)
+    share = pulls / max(len(rows.arm), 1)
+    few = (pulls < _FEW_PULLS) | (share < 0.1 / len(labels))
+    promising = few & (chance > np.maximum(share, 0.1 / len(labels)))
+    untried = (pulls == 0) & complete
+    per_arm = {"pulls": pulls, "probability_best": chance, "hardly_explored": few}
+    figures = {name: xr.DataArray(figure, {"arm": labels}) for name, figure in per_arm.items()}
+    rows_meant = "rows" if complete else "rows in the window"
+
+    def named(which: np.ndarray) -> str:
+        likeliest_first = np.flatnonzero(which)[np.argsort(-chance[which], kind="stable")]
+        low, high = pulls[which].min(), pulls[which].max()
+        counts = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+        return f"{'arms' if which.sum() > 1 else 'arm'} {cells.listed(labels[likeliest_first].tolist(), 6)} ({counts} {rows_meant})"
+
+    if promising.any():
+        finding = f"Hardly explored, yet best with probability {chance[promising].sum():.2g}: {named(promising)}."
+        advice = "keep them on offer under an exploring planner such as Thompson, and do not name a winner yet."
+        return Finding("warning", finding, advice, figures)
+    if untried.any():
+        finding = f"Unexplored, and ruled out only by the prior and the other arms: {named(untried)}."
+        return Finding("warning", finding, "play them a few times, to test the model where it extrapolates.", figures)
+    if few.any():
+        return Finding("ok", f"Seldom played, and unlikely to be best: {named(few)}.", "", figures)
+    return Finding("ok", f"Every arm has at least {pulls.min():,} {rows_meant}.", "", figures)

@@ -1,0 +1,260 @@
+"""A belief and its history, as the groups that ArviZ reads."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+from jaxtyping import PRNGKeyArray
+
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.diagnostics import nuts, outcomes, rewards
+from bayesbandits.diagnostics.arviz_versions import inference_data
+from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset
+from bayesbandits.diagnostics.outcomes import Values
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+from bayesbandits.numerics import in_float64, make_key
+
+_ROW_GROUPS = ("log_likelihood", "posterior_predictive", "prior_predictive", "observed_data", "constant_data")
+GROUPS = ("posterior", "prior", *_ROW_GROUPS)
+DEFAULT_ROWS = 2000
+_MAX_NUMBERS = 250_000_000  # 2 GB for one group
+
+
+@in_float64
+def to_arviz(
+    model: BaseModel,
+    belief: Belief,
+    history: History,
+    *,
+    draws: int = 1000,
+    method: str = "belief",
+    context: Any = None,
+    groups: str | Sequence[str] | None = None,
+    max_rows: int | None = None,
+    chains: int = 2,
+    seed: int = 0,
+    planning: xr.Dataset | None = None,
+) -> Any:
+    """The posterior and its data, in the container that the installed ArviZ takes.
+
+    Args:
+        draws: The number of draws: in all for the belief, whose independent draws are only dealt into chains
+            because ArviZ's summaries want two, and in each chain for NUTS.
+        method: `"belief"` draws from the belief. `"nuts"` runs NumPyro's NUTS on the same function and the
+            history's rows, and adds `sample_stats`.
+        context: Adds each arm's `expected_reward` to the posterior, at one round's context or at each of many.
+            A model without a context has it always, and a neural model has it at recent contexts.
+        groups: The groups wanted beside `posterior`, from `prior`, `log_likelihood`, `posterior_predictive`,
+            `prior_predictive`, `observed_data` and `constant_data`, or `"all"`. By default all that exist.
+        max_rows: The most rows for the groups that grow with them, sampled from all over the history. By default
+            2,000, or every row in memory when `groups` is given. Equally long histories give the same sample.
+        chains: The number of chains.
+        seed: The same seed gives the same draws. The agent's own random stream is not used.
+        planning: What the planner has learned, which the agent passes. A learned context kernel joins the
+            posterior as `transition`.
+    """
+    for name, number in {"draws": draws, "chains": chains, "max_rows": 1 if max_rows is None else max_rows}.items():
+        if not isinstance(number, int | np.integer) or number < 1:
+            raise ValueError(f"{name} is {number!r}; pass a positive whole number")
+    if method not in ("belief", "nuts"):
+        raise ValueError(f"method is {method!r}; pass 'belief' or 'nuts'")
+    limit = max_rows or (DEFAULT_ROWS if groups is None else None)
+    export = _Export(model, belief, history, method, draws, chains, limit, seed)
+    wanted = export.choose(groups)
+    contexts = export.contexts(context)
+    export.refuse_if_huge(wanted)
+    export.warn_if_partial(wanted, capped_on_request=max_rows is not None)
+    found = {"posterior": export.posterior(contexts)} | {name: getattr(export, name)() for name in wanted}
+    if planning is not None and "transition_counts" in planning:
+        found["posterior"]["transition"] = export.kernel(planning["transition_counts"])
+    if method == "nuts":
+        found["sample_stats"] = export.sample_stats()
+    for name, group in found.items():
+        group.attrs |= {"inference_library": "bayesbandits", "method": method, "rows_learned": history.count}
+        if name in _ROW_GROUPS or method == "nuts":
+            group.attrs["rows_used"] = len(export.rows.arm if name in _ROW_GROUPS else export.window.arm)
+    return inference_data(found)
+
+
+class _Export:
+    """One method for each group, sharing the draws and the sample of rows."""
+
+    def __init__(
+        self,
+        model: BaseModel,
+        belief: Belief,
+        history: History,
+        method: str,
+        draws: int,
+        chains: int,
+        limit: int | None,
+        seed: int,
+    ) -> None:
+        self.model, self.belief, self.history, self.method, self.seed = model, belief, history, method, seed
+        self.draws = draws * chains if method == "nuts" else draws
+        self.chains = chains if self.draws % chains == 0 else 1
+        self.window = outcomes.counted_rows(history.rows)
+        count = len(self.window.arm)
+        positions = outcomes.spread_positions(count, limit or count)
+        self.rows = self.window.take(positions)
+        self.row_numbers = positions + max(history.count - count, 0)
+
+    def choose(self, groups: str | Sequence[str] | None) -> list[str]:
+        """The groups to build beside the posterior. One that is asked for by name must exist."""
+        asked = groups is not None and groups != "all"
+        names = ([groups] if isinstance(groups, str) else list(groups or ())) if asked else GROUPS
+        wanted = []
+        for name in names:
+            reason = self._missing(name)
+            if reason and asked:
+                raise ValueError(f"there is no group {name!r}: {reason}")
+            if not reason and name != "posterior":
+                wanted.append(name)
+        return wanted
+
+    def contexts(self, context: Any) -> rewards.Contexts | None:
+        if context is None and self.model.schema.width and isinstance(self.model, Model):
+            return None
+        return rewards.contexts_or_recent(self.model, context, self.window)
+
+    def refuse_if_huge(self, wanted: list[str]) -> None:
+        parameters = rewards.count_parameters(self.model)
+        if self.method == "nuts" and not 0 < parameters <= nuts.MAX_PARAMETERS:
+            raise ValueError(
+                f"NUTS is offered for NumPyro models with up to {nuts.MAX_PARAMETERS:,} parameters, and this one has "
+                f"{parameters:,} in its sites; use method='belief'"
+            )
+        rows = len(self.rows.arm) if {"log_likelihood", "posterior_predictive", "prior_predictive"} & {*wanted} else 0
+        if self.draws * max(rows, parameters) > _MAX_NUMBERS:
+            raise ValueError(
+                f"{self.draws:,} draws of {parameters:,} parameters on {rows:,} rows would take more than 2 GB for "
+                "one group; lower `draws` or `max_rows`"
+            )
+
+    def warn_if_partial(self, wanted: list[str], capped_on_request: bool) -> None:
+        in_memory, used, total = len(self.window.arm), len(self.rows.arm), self.history.count
+        window = f"only the window of the latest {in_memory:,} rows, and not what the belief learned before them"
+        if self.method == "nuts" and not self.history.complete:
+            warnings.warn(f"NUTS sees {window}; its posterior is wider than the belief's", stacklevel=4)
+        if "log_likelihood" not in wanted:
+            return
+        if used < in_memory and not capped_on_request:
+            warnings.warn(
+                f"LOO and the predictive groups see a sample of {used:,} of the {total:,} rows; pass groups='all' "
+                f"for the {in_memory:,} in the window, or groups='posterior' for none",
+                stacklevel=4,
+            )
+        elif not self.history.complete:
+            warnings.warn(f"LOO and the predictive groups see {window}", stacklevel=4)
+
+    def posterior(self, contexts: rewards.Contexts | None) -> xr.Dataset:
+        if not isinstance(self.model, Model):
+            assert contexts is not None
+            draws = rewards.rewards_from_belief(self.model, self.belief, self._key("posterior"), self.draws, contexts)
+            return self._numbered(self._reward_dataset(draws))
+        dataset = self._sites(self._posterior_values)
+        if contexts is not None:
+            reward = self._reward_dataset(rewards.rewards_from_sites(self.model, self._posterior_values, contexts))
+            repeats_a_site = any(site.equals(reward.expected_reward) for site in dataset.values())
+            if self.model.schema.width or not repeats_a_site:
+                dataset = dataset.assign(reward)
+        return self._numbered(dataset)
+
+    def kernel(self, counts: xr.DataArray) -> xr.DataArray:
+        """Draws of a Markov kernel whose rows have these Dirichlet parameters."""
+        counts = counts.rename(context="from_context")
+        gammas = np.random.default_rng(self.seed).gamma(counts.values, size=(self.draws, *counts.shape))
+        draws = self._dealt(gammas / gammas.sum(-1, keepdims=True))
+        return xr.DataArray(draws, counts.coords, ("chain", "draw", *counts.dims))
+
+    def sample_stats(self) -> xr.Dataset:
+        stats = self._nuts[1]
+        return self._numbered(xr.Dataset({name: (("chain", "draw"), self._dealt(stats[name])) for name in stats}))
+
+    def prior(self) -> xr.Dataset:
+        assert self._prior_values is not None
+        return self._numbered(self._sites(self._prior_values))
+
+    def log_likelihood(self) -> xr.Dataset:
+        return self._pointwise(outcomes.log_likelihood, self._posterior_values, "log_likelihood")
+
+    def posterior_predictive(self) -> xr.Dataset:
+        return self._pointwise(outcomes.replicate, self._posterior_values, "posterior_predictive")
+
+    def prior_predictive(self) -> xr.Dataset:
+        assert self._prior_values is not None
+        return self._pointwise(outcomes.replicate, self._prior_values, "prior_predictive")
+
+    def observed_data(self) -> xr.Dataset:
+        # ArviZ picks its plots by type: bars for integers, and curves for the rest.
+        observed = self.rows.outcome
+        if isinstance(self.model, Model) and outcomes.is_discrete(self.model, self._posterior_values, self.rows):
+            observed = observed.astype(np.int64)
+        return xr.Dataset({"y": ("row", observed)}, {"row": self.row_numbers})
+
+    def constant_data(self) -> xr.Dataset:
+        return row_dataset(self.model, self.rows).assign_coords(row=self.row_numbers)
+
+    def _missing(self, group: str) -> str | None:
+        if group not in GROUPS:
+            return f"choose from {', '.join(GROUPS)}, or pass 'all'"
+        if group in _ROW_GROUPS and not len(self.rows.arm):
+            return "there are no rows yet; observe some outcomes first"
+        if not isinstance(self.model, Model) and group not in ("posterior", "observed_data", "constant_data"):
+            return "this model has no NumPyro sites; leave the group out, and check the model with diagnose()"
+        if group.startswith("prior") and self._prior_values is None:
+            return "the prior is improper and cannot be drawn from; give every site a proper prior"
+        return None
+
+    @property
+    def _numpyro_model(self) -> Model:
+        assert isinstance(self.model, Model)
+        return self.model
+
+    @functools.cached_property
+    def _posterior_values(self) -> Values:
+        model = self._numpyro_model
+        if self.method == "nuts":
+            return self._nuts[0] | jax.vmap(model.derived)(self._nuts[0])
+        return model.posterior_draws(self.belief, self._key("posterior"), self.draws, self.history).values
+
+    @functools.cached_property
+    def _nuts(self) -> tuple[Values, dict[str, np.ndarray]]:
+        model = self._numpyro_model
+        guide = model.posterior_draws(self.belief, self._key("posterior"), nuts.GUIDE_DRAWS, self.history).values
+        return nuts.run_nuts(model, guide, self.window, self._key("nuts"), self.draws // self.chains, self.chains)
+
+    @functools.cached_property
+    def _prior_values(self) -> Values | None:
+        try:
+            return self._numpyro_model.prior_draws(self._key("prior"), self.draws)
+        except ValueError:
+            return None
+
+    def _key(self, purpose: str) -> PRNGKeyArray:
+        return jax.random.fold_in(make_key(self.seed), (*GROUPS, "nuts").index(purpose))
+
+    def _dealt(self, draws: Any) -> np.ndarray:
+        return np.asarray(draws).reshape(self.chains, self.draws // self.chains, *np.shape(draws)[1:])
+
+    def _numbered(self, dataset: xr.Dataset) -> xr.Dataset:
+        return dataset.assign_coords(chain=np.arange(self.chains), draw=np.arange(self.draws // self.chains))
+
+    def _sites(self, values: Values) -> xr.Dataset:
+        return site_dataset(self._numpyro_model, jax.tree.map(self._dealt, values), ("chain", "draw"))
+
+    def _reward_dataset(self, draws: rewards.RewardDraws) -> xr.Dataset:
+        coords = {"context": np.arange(draws.shape[1]), "arm": arm_coordinate(self.model)}
+        dataset = xr.Dataset({"expected_reward": (("chain", "draw", *coords), self._dealt(draws))}, coords)
+        return dataset.squeeze("context", drop=True) if draws.shape[1] == 1 else dataset
+
+    def _pointwise(self, measure: outcomes.Measure, values: Values, group: str) -> xr.Dataset:
+        measured = outcomes.over_rows(measure, self._numpyro_model, values, self.rows, self._key(group))
+        variable = (("chain", "draw", "row"), self._dealt(measured))
+        return self._numbered(xr.Dataset({"y": variable}, {"row": self.row_numbers}))

@@ -1,0 +1,201 @@
+"""Whether the model describes the outcomes: their averages, their distribution and their spread."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+from scipy import special
+
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.diagnostics import outcomes
+from bayesbandits.diagnostics.labelled import arm_coordinate
+from bayesbandits.diagnostics.outcomes import Values
+from bayesbandits.diagnostics.rewards import count_parameters, pulled_arms
+from bayesbandits.diagnostics.verdict import Finding
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+from bayesbandits.numerics import padded_size
+
+DRAWS = 200
+MIN_ROWS = 8
+MAX_ROWS = 20_000
+_REPLICATED_ROWS = 2000
+_FALSE_ALARMS = 0.001  # the chance that a right model is flagged for bias in any group at all
+_MAX_DISPERSION = 1.5
+_MIN_DISPERSION = 0.5
+_MAX_COLUMNS = 100
+
+PerRow = Float[np.ndarray, " rows"]
+
+
+class _Forecasts(NamedTuple):
+    """What the posterior predicts for each row."""
+
+    rows: Rows
+    mean: PerRow
+    variance: PerRow
+
+
+class _Grouping(NamedTuple):
+    group: np.ndarray  # of each row; -1 for none
+    descriptions: list[str]
+    advice: str
+
+
+def check_model(model: Model, values: Values, rows: Rows, key: PRNGKeyArray) -> dict[str, Finding]:
+    """Posterior predictive checks of a NumPyro model, from draws of its sites."""
+    means, variances = np.moveaxis(outcomes.over_rows(outcomes.mean_and_variance, model, values, rows), -1, 0)
+    forecasts = _Forecasts(rows, means.mean(0), variances.mean(0) + means.var(0))
+    some = outcomes.spread_positions(len(rows.arm), _REPLICATED_ROWS)
+    sample = rows.take(some)
+    copies = outcomes.over_rows(outcomes.replicate, model, values, sample, key).astype(float)
+    if _is_binary(sample.outcome) and _is_binary(copies):
+        return {"calibration": _calibration(model, forecasts, None), "dispersion": _BINARY}
+    # The randomised rank of an outcome among its copies is uniform under the model, for counts too.
+    below, tied = np.sum(copies < sample.outcome, 0), np.sum(copies == sample.outcome, 0)
+    ranks = (below + np.random.default_rng(0).random(len(some)) * (tied + 1)) / (len(copies) + 1)
+    shape = _shape(ranks, sample.weight, in_sample_slack=count_parameters(model) / len(rows.arm))
+    dispersion = _dispersion(sample, copies, means[:, some], variances[:, some])
+    return {"calibration": _calibration(model, forecasts, shape), "dispersion": dispersion}
+
+
+def check_belief(model: BaseModel, belief: Belief, rows: Rows) -> dict[str, Finding]:
+    """Calibration through the `Belief` protocol alone, which gives an outcome's mean and sd."""
+    padded = rows.padded(padded_size(len(rows.arm)))
+    mean, sd = np.asarray(_predicted(belief, padded.context, padded.arm))[:, : len(rows.arm)]
+    shape = None
+    if not _is_binary(rows.outcome):
+        shape = _shape(special.ndtr((rows.outcome - mean) / sd), rows.weight, in_sample_slack=0.1)
+    return {"calibration": _calibration(model, _Forecasts(rows, mean, sd**2), shape)}
+
+
+_BINARY = Finding("skipped", "A yes-or-no outcome has no spread apart from its mean.")
+
+
+def _is_binary(outcome: np.ndarray) -> bool:
+    return bool(np.all((outcome == 0) | (outcome == 1)))
+
+
+@jax.jit
+def _predicted(belief: Belief, contexts: Array, arms: Array) -> Float[Array, "2 rows"]:
+    def one_row(row: tuple[Array, Array]) -> Array:
+        return jax.numpy.stack(belief.predict(row[0])[1])[:, row[1]]
+
+    return jax.lax.map(one_row, (contexts, arms), batch_size=64).T
+
+
+def _calibration(model: BaseModel, forecasts: _Forecasts, shape: Finding | None) -> Finding:
+    """Bias comes first, since it also distorts the shape."""
+    figures = shape.figures if shape else {}
+    bias = _worst_bias(model, forecasts) if np.isfinite(forecasts.mean).all() else None
+    if bias:
+        return bias._replace(figures=figures)
+    rows = forecasts.rows
+    seen, predicted = (np.average(part, weights=rows.weight) for part in (rows.outcome, forecasts.mean))
+    agreement = f"Outcomes average {_figure(seen)} against {_figure(predicted)} predicted, and no group of rows is off."
+    return shape or Finding("ok", agreement)
+
+
+def _worst_bias(model: BaseModel, forecasts: _Forecasts) -> Finding | None:
+    """Test each group's summed residual, against the larger of its predicted and its observed variance."""
+    rows, mean, variance = forecasts
+    residual, variance = rows.outcome - mean, np.where(np.isfinite(variance), variance, 0)
+    groupings = list(_groupings(model, forecasts))
+    tests = sum(len(grouping.descriptions) for grouping in groupings)
+    highest, worst = -special.ndtri(_FALSE_ALARMS / 2 / tests), None
+    for group, descriptions, advice in groupings:
+        count, seen, predicted, stated, observed = (
+            np.bincount(group + 1, rows.weight * part, len(descriptions) + 1)[1:]
+            for part in (np.ones_like(mean), rows.outcome, mean, variance, residual**2)
+        )
+        gap = np.abs(seen - predicted)
+        # With enough rows any model is provably off; speak up only about a tenth of an sd or a fifth of the mean.
+        matters = (gap > 0.1 * np.sqrt(observed * count)) | (gap > 0.2 * np.abs(predicted))
+        z = matters * gap / np.sqrt(np.maximum(np.maximum(stated, observed), np.finfo(float).tiny))
+        if z.max() > highest:
+            at, highest = np.argmax(z), z.max()
+            finding = (
+                f"The model is miscalibrated {descriptions[at]}: outcomes average {_figure(seen[at] / count[at])} "
+                f"where it predicts {_figure(predicted[at] / count[at])}."
+            )
+            worst = Finding("warning", finding, advice)
+    return worst
+
+
+def _groupings(model: BaseModel, forecasts: _Forecasts) -> Iterator[_Grouping]:
+    rows = forecasts.rows
+    count = len(rows.arm)
+    yield _Grouping(np.zeros(count, int), ["overall"], "widen the priors, or check the outcome's unit.")
+    yield _Grouping(
+        pulled_arms(model, rows),
+        [f"for arm {label!r}" for label in arm_coordinate(model).tolist()],
+        "let the model bend more between arms, or widen the priors.",
+    )
+    yield _Grouping(
+        np.arange(count) * 4 // count,
+        [f"in the {place} quarter of the rows" for place in ("first", "second", "third", "last")],
+        "if rewards drift, give the agent a half_life; if the log is sorted, add what it is sorted by as context.",
+    )
+    yield _quantile_groups(forecasts.mean, "its prediction", "try another link, or a more flexible mean.")
+    for index, name in enumerate(model.schema.names[:_MAX_COLUMNS]):
+        cells, advice = rows.context[:, index], f"give {name!r} a term of its own, or a more flexible one."
+        levels = model.schema.columns[index].levels if model.schema.columns else None
+        if levels is None:
+            yield _quantile_groups(cells, repr(name), advice)
+        else:
+            descriptions = [f"where {name!r} is {level!r}" for level in levels] + [f"where {name!r} is new"]
+            yield _Grouping(cells.astype(int), descriptions, advice)
+
+
+def _quantile_groups(numbers: PerRow, name: str, advice: str) -> _Grouping:
+    known = np.isfinite(numbers)
+    tops = np.unique(np.quantile(numbers[known], np.linspace(0.2, 1, 5), method="higher")) if known.any() else [0.0]
+    group = np.where(known, np.searchsorted(tops, numbers), -1)
+    descriptions = []
+    for index, top in enumerate(tops):
+        low = np.min(numbers[group == index], initial=top)
+        span = _figure(top) if low == top else f"between {_figure(low)} and {_figure(top)}"
+        descriptions.append(f"where {name} is {span}")
+    return _Grouping(group, descriptions, advice)
+
+
+def _shape(ranks: PerRow, weight: PerRow, in_sample_slack: float) -> Finding:
+    """The Kolmogorov distance of the outcomes' predictive ranks from uniform, beyond chance and a margin of 0.05."""
+    order = np.argsort(ranks)
+    distance = np.abs(np.cumsum(weight[order]) / weight.sum() - ranks[order]).max()
+    coverage = np.average(np.abs(ranks - 0.5) <= 0.45, weights=weight)
+    figures, covered = {"coverage": coverage}, f"90% predictive intervals hold {coverage:.0%} of the outcomes"
+    if distance <= 0.05 + 1.6 * np.sqrt(np.sum(weight**2)) / weight.sum() + in_sample_slack / 2:
+        return Finding("ok", f"{covered}, and no group of rows is off.", "", figures)
+    return Finding(
+        "warning",
+        f"The outcomes' distribution has another shape than the model's: {covered}, and some quantile is off by "
+        f"{100 * distance:.0f} points.",
+        "plot the posterior predictive in ArviZ, and try an outcome with the skew, tails or zeros that it shows.",
+        figures,
+    )
+
+
+def _dispersion(rows: Rows, copies: np.ndarray, means: np.ndarray, variances: np.ndarray) -> Finding:
+    """The mean squared Pearson residual of the outcomes, against that of each draw's own copies of them."""
+    if not (np.isfinite(means).all() and np.isfinite(variances).all() and (variances > 0).all()):
+        return Finding("skipped", "The outcome's distribution has no finite, positive variance to compare with.")
+    observed, copied = (np.average((y - means) ** 2 / variances, 1, rows.weight) for y in (rows.outcome, copies))
+    # Copies of heavy-tailed outcomes usually fall short of their variance, and rare events may not occur at all.
+    ratio = float(np.median(observed) / np.clip(np.median(copied), 0.5, 1.0))
+    figures, varies = {"dispersion": ratio}, f"vary {_figure(ratio)} times as much as the model allows"
+    if ratio > _MAX_DISPERSION and np.mean(copied >= observed) < 0.01:
+        fix = "a negative binomial (dist.NegativeBinomial2)" if np.all(copies % 1 == 0) else "a wider or Student-t"
+        advice = f"the belief is too sure of itself. Use {fix} outcome, or add context that explains the spread."
+        return Finding("warning", f"The outcomes are overdispersed: they {varies}.", advice, figures)
+    if ratio < _MIN_DISPERSION and np.mean(copied <= observed) < 0.01:
+        advice = "the agent explores longer than it needs to. Lower the noise, or let the model learn it."
+        return Finding("warning", f"The outcomes are underdispersed: they {varies}.", advice, figures)
+    return Finding("ok", f"The outcomes' variance is {_figure(ratio)} times the model's.", "", figures)
+
+
+def _figure(number: float) -> str:
+    """Three significant digits, or the whole number."""
+    return f"{number:,.0f}" if abs(number) >= 999.5 else f"{number:.3g}"

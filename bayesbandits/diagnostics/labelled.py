@@ -1,0 +1,68 @@
+"""Arrays of draws and rows as xarray, with the model's site names, the arms' labels and the table's columns."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+
+
+def live_arms(model: BaseModel) -> np.ndarray:
+    """The positions that hold an arm; an agent may keep others spare."""
+    return np.flatnonzero([label is not None for label in model.arms.labels])
+
+
+def arm_coordinate(model: BaseModel) -> np.ndarray:
+    """The labels of the live arms."""
+    return coordinate(model.arms.labels[position] for position in live_arms(model))
+
+
+def coordinate(labels: Iterable[Any], missing: str = "(empty)") -> np.ndarray:
+    """Labels as an array of one type, which netCDF can store: text, unless all of them are numbers."""
+    return np.array([missing if label is None else label for label in labels])
+
+
+def variable_name(name: Any) -> str:
+    """A name that netCDF and `xarray.DataTree` accept: they read a slash as a path."""
+    return str(name).replace("/", "_")
+
+
+def site_dataset(model: Model, values: Mapping[str, Any], leading: tuple[str, ...]) -> xr.Dataset:
+    """Each site's array, whose first axes are named by `leading`, without the spare arms."""
+    variables, coords = {}, {}
+    for name, site in model.sites.items():
+        dims = [variable_name(dim) for dim in site.dims]
+        variables[variable_name(name)] = ((*leading, *dims), np.asarray(values[name]))
+        for dim, original, size in zip(dims, site.dims, site.shape, strict=True):
+            if dim != "arm":
+                coords[dim] = coordinate(site.coords.get(original, range(size)))
+    dataset = xr.Dataset(variables, coords)
+    if "arm" in dataset.dims:
+        dataset = dataset.isel(arm=live_arms(model)).assign_coords(arm=arm_coordinate(model))
+    return dataset
+
+
+def element_names(site: xr.DataArray) -> list[str]:
+    """A name such as `slope[news, age]` for each scalar in the array, in the order that flattening gives."""
+    if not site.dims:
+        return [str(site.name)]
+    labels = itertools.product(*(site[dim].values.tolist() for dim in site.dims))
+    return [f"{site.name}[{', '.join(map(str, label))}]" for label in labels]
+
+
+def row_dataset(model: BaseModel, rows: Rows) -> xr.Dataset:
+    """What was known before each outcome: the context, the arm, and the weight that the row has now."""
+    if model.schema.columns:
+        decoded = model.schema.decode(rows.context)
+        variables = {variable_name(name): xr.Variable("row", coordinate(cells)) for name, cells in decoded.items()}
+    else:
+        variables = {"context": xr.Variable(("row", "column"), rows.context)} if model.schema.width else {}
+    played = rows.value if model.arms.numeric else coordinate(model.arms.labels, "(retired)")[rows.arm]
+    ours = {"arm": xr.Variable("row", played), "row_weight": xr.Variable("row", rows.weight)}
+    taken = {"row", *ours}
+    return xr.Dataset({f"context_{name}" if name in taken else name: cells for name, cells in variables.items()} | ours)

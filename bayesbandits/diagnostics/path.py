@@ -1,0 +1,119 @@
+"""The belief's path over time, found by replaying a history."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from jaxtyping import PRNGKeyArray
+
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.diagnostics import outcomes, rewards
+from bayesbandits.diagnostics.labelled import arm_coordinate, site_dataset
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+from bayesbandits.numerics import in_float64, make_key
+
+STATISTICS = ("mean", "sd", "lower", "median", "upper")
+_QUANTILES = (0.05, 0.5, 0.95)
+_DRAWS = 1000
+
+
+@in_float64
+def belief_path(
+    model: BaseModel, history: History, *, context: Any = None, points: int = 40, seed: int = 0
+) -> xr.Dataset:
+    """What was believed after each of up to `points` numbers of outcomes, closer together at the start.
+
+    Each site and `expected_reward` run over `round` and `statistic`: `mean`, `sd`, `median`, and the 90% interval
+    from `lower` to `upper`. `probability_best` and the running count of `pulls` run over `round` and `arm`. Rewards
+    are at `context`, or else averaged over recent contexts.
+
+    The history's window is replayed from the belief held at its start. Under forgetting, rows have today's weights.
+    """
+    rows = outcomes.counted_rows(history.rows)
+    return _replay(model, history.start, rows, history.count - len(rows.arm), context, points, seed)
+
+
+@in_float64
+def simulated_path(
+    result: xr.Dataset,
+    model: BaseModel,
+    *,
+    planner: str | None = None,
+    run: int = 0,
+    context: Any = None,
+    points: int = 40,
+    seed: int = 0,
+) -> xr.Dataset:
+    """The belief's path in one run of `simulate(..., record=True)`, laid out as `Agent.path` is.
+
+    `model` is the one that `planner` played on, and `planner` may be left out if there was only one.
+    """
+    if "outcome" not in result:
+        raise ValueError("this result holds no decisions; call simulate with record=True")
+    names = result["planner"].values.tolist()
+    if planner not in names and (planner is not None or len(names) > 1):
+        raise ValueError(f"planner is {planner!r}; pass one of {', '.join(map(repr, names))}")
+    if not 0 <= run < result.sizes["run"]:
+        raise ValueError(f"run is {run}; pass a number from 0 to {result.sizes['run'] - 1}")
+    played = result.sel(planner=names[0] if planner is None else planner).isel(run=run)
+    arm = played["arm"].values
+    contexts = played["context"].values[:, : model.schema.width] if model.schema.width else np.empty((len(arm), 0))
+    rows = Rows(contexts, arm, model.arms.table[arm, 0], played["outcome"].values, np.ones(len(arm)))
+    return _replay(model, model.prior(), rows, 0, context, points, seed)
+
+
+def pulls_over_time(model: BaseModel, history: History, points: int = 200) -> xr.DataArray:
+    """The `pulls` of `belief_path` alone, which need no replay."""
+    rows = outcomes.counted_rows(history.rows)
+    pulls = _running_pulls(model, rows, points)
+    return pulls.assign_coords(round=pulls["round"] + history.count - len(rows.arm))
+
+
+def snapshot(
+    model: BaseModel, belief: Belief, history: History, contexts: rewards.Contexts, key: PRNGKeyArray
+) -> xr.Dataset:
+    """The statistics of each site and each arm's expected reward, and each arm's probability of being best."""
+    count = rewards.affordable_draws(model, _DRAWS)
+    if isinstance(model, Model):
+        values = model.posterior_draws(belief, key, count, history).values
+        sites, draws = site_dataset(model, values, ("draw",)), rewards.rewards_from_sites(model, values, contexts)
+    else:
+        sites, draws = xr.Dataset(), rewards.rewards_from_belief(model, belief, key, count, contexts)
+    arms = {"arm": arm_coordinate(model)}
+    sites["expected_reward"] = xr.DataArray(draws.mean(1), arms, ("draw", "arm"))
+    summary = xr.Dataset(
+        {name: (("statistic", *site.dims[1:]), _statistics(site.values)) for name, site in sites.items()},
+        {"statistic": list(STATISTICS), **sites.coords},
+    )
+    return summary.assign(probability_best=("arm", rewards.chance_of_best(draws)))
+
+
+def _statistics(draws: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):  # a vague prior's rewards may overflow
+        return np.stack([draws.mean(0), draws.std(0), *np.quantile(draws.astype(float), _QUANTILES, 0)])
+
+
+def _replay(
+    model: BaseModel, belief: Belief, rows: Rows, earlier: int, context: Any, points: int, seed: int
+) -> xr.Dataset:
+    pulls = _running_pulls(model, rows, points)
+    contexts, ends = rewards.contexts_or_recent(model, context, rows), pulls["round"].values
+    # One key for all points, so that Monte Carlo error does not show up as movement.
+    history, key, snapshots = History(belief, model.schema.width), make_key(seed), []
+    for start, end in itertools.pairwise([0, *ends]):
+        belief = history.learn(belief, rows.take(slice(start, end)))
+        snapshots.append(snapshot(model, belief, history, contexts, key))
+    return xr.concat(snapshots, pulls["round"]).assign(pulls=pulls).assign_coords(round=earlier + ends)
+
+
+def _running_pulls(model: BaseModel, rows: Rows, points: int) -> xr.DataArray:
+    if not isinstance(points, int | np.integer) or points < 1:
+        raise ValueError(f"points is {points!r}; pass a positive whole number")
+    if not len(rows.arm):
+        raise ValueError("there is no path yet; observe some outcomes first")
+    ends = np.unique(np.ceil(len(rows.arm) * (np.arange(1, points + 1) / points) ** 2).astype(int))
+    steps = [rewards.count_pulls(model, rows.take(slice(*span))) for span in itertools.pairwise([0, *ends])]
+    return xr.DataArray(np.cumsum(steps, 0), {"round": ends, "arm": arm_coordinate(model)})

@@ -1,0 +1,165 @@
+"""Figures of what an agent believes, and of how that changed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.diagnostics import outcomes, rewards
+from bayesbandits.diagnostics.labelled import element_names
+from bayesbandits.diagnostics.path import belief_path, pulls_over_time, snapshot
+from bayesbandits.models.base import BaseModel
+from bayesbandits.numerics import in_float64, make_key
+
+_MAX_PANELS = 12
+_MAX_LINES = 10  # as many as Matplotlib has colours
+_MAX_ROWS = 30
+
+
+class Learner(Protocol):
+    """What the plots read from an `Agent`."""
+
+    @property
+    def model(self) -> BaseModel: ...
+    @property
+    def belief(self) -> Belief: ...
+    @property
+    def history(self) -> History: ...
+
+
+def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[str] | None = None) -> Figure:
+    """Each site's median and 90% interval against the number of outcomes, from an agent or a path.
+
+    `var_names` picks sites, or `"expected_reward"`. A panel shows a site's first ten elements: select others from
+    the path with `.sel`.
+    """
+    path = _path(source, None)
+    known = [str(name) for name, variable in path.items() if "statistic" in variable.dims]
+    names = [var_names] if isinstance(var_names, str) else list(var_names or known[:_MAX_PANELS])
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no site {name!r}; choose from {', '.join(known)}")
+    columns = 2 if len(names) == 4 else min(len(names), 3)
+    rows = math.ceil(len(names) / columns)
+    figure = plt.figure(figsize=(max(4.4 * columns, 6.4), 3.1 * rows + 0.3), layout="constrained")
+    for index, name in enumerate(names):
+        _draw_bands(figure.add_subplot(rows, columns, index + 1), path[name])
+    figure.suptitle("Posterior median and 90% interval")
+    return figure
+
+
+def expected_rewards(source: Learner | xr.Dataset, context: Any = None) -> Figure:
+    """Each arm's expected reward with its 90% interval, at `context` or averaged over recent contexts."""
+    summary = _latest(source, context)
+    shown = _leading(summary["expected_reward"].sel(statistic="upper"), _MAX_ROWS)
+    lower, median, upper = summary["expected_reward"].isel(arm=shown).sel(statistic=["lower", "median", "upper"])
+    figure, axes = _arm_rows(summary, shown)
+    axes.hlines(range(len(shown)), lower, upper, linewidth=2)
+    axes.plot(median, range(len(shown)), "o")
+    axes.set(xlabel="expected reward (median and 90% interval)")
+    return figure
+
+
+def probability_best(source: Learner | xr.Dataset, context: Any = None) -> Figure:
+    """Each arm's probability of having the highest expected reward: now for an agent, and over time for a path.
+
+    It is at `context`, or else averaged over recent contexts.
+    """
+    if isinstance(source, xr.Dataset):
+        return _stacked(_path(source, context)["probability_best"], "probability of being best")
+    summary = _latest(source, context)
+    shown = _leading(summary["probability_best"], _MAX_ROWS)
+    chances = summary["probability_best"].values[shown]
+    figure, axes = _arm_rows(summary, shown)
+    axes.bar_label(axes.barh(range(len(shown)), chances), [f"{chance:.1%}" for chance in chances], padding=3)
+    axes.set(xlabel="probability of being best", xlim=(0, 1.15 * chances.max()))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def pull_shares(source: Learner | xr.Dataset) -> Figure:
+    """Each arm's share of all pulls so far, against the number of outcomes."""
+    pulls = source["pulls"] if isinstance(source, xr.Dataset) else pulls_over_time(source.model, source.history)
+    return _stacked(pulls / pulls.sum("arm").clip(min=1), "share of pulls so far")
+
+
+def _path(source: Learner | xr.Dataset, context: Any) -> xr.Dataset:
+    if not isinstance(source, xr.Dataset):
+        return belief_path(source.model, source.history, context=context)
+    if "statistic" not in source.dims:
+        raise ValueError("this Dataset is not a belief's path; pass an agent, agent.path() or bb.simulated_path(...)")
+    if context is not None:
+        raise ValueError("a path's context is fixed when it is made; pass `context` to the call that made it")
+    return source
+
+
+@in_float64
+def _latest(source: Learner | xr.Dataset, context: Any) -> xr.Dataset:
+    if isinstance(source, xr.Dataset):
+        return _path(source, context).isel(round=-1)
+    model, history = source.model, source.history
+    contexts = rewards.contexts_or_recent(model, context, outcomes.counted_rows(history.rows))
+    return snapshot(model, source.belief, history, contexts, make_key(0))
+
+
+def _leading(merit: xr.DataArray, most: int) -> np.ndarray:
+    """The positions of the arms with the most merit, in their own order."""
+    return np.sort(np.argsort(-merit.values, kind="stable")[:most])
+
+
+def _text(label: Any) -> str:
+    """A user's label, which Matplotlib must not read as mathematics."""
+    return str(label).replace("$", r"\$")
+
+
+def _arm_rows(summary: xr.Dataset, shown: np.ndarray) -> tuple[Figure, Axes]:
+    figure, axes = plt.subplots(figsize=(6.4, 1.3 + 0.28 * len(shown)), layout="constrained")
+    axes.set_yticks(range(len(shown)), [_text(label) for label in summary["arm"].values[shown]])
+    some = f" (the leading {len(shown)} of {summary.sizes['arm']:,})" if len(shown) < summary.sizes["arm"] else ""
+    axes.set(ylim=(len(shown) - 0.4, -0.6), ylabel=f"arm{some}", axisbelow=True)
+    axes.grid(axis="x", alpha=0.3)
+    return figure, axes
+
+
+def _draw_bands(axes: Axes, site: xr.DataArray) -> None:
+    rounds, name = site["round"].values, str(site.name)
+    labels = [label[len(name) + 1 : -1] for label in element_names(site.isel(round=0, statistic=0))]
+    bands = site.sel(statistic=["lower", "median", "upper"]).transpose("statistic", "round", ...)
+    lower, median, upper = bands.values.reshape(3, len(rounds), -1)[..., :_MAX_LINES]
+    lines = axes.plot(rounds, median)
+    for line, low, high in zip(lines, lower.T, upper.T, strict=True):
+        axes.fill_between(rounds, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+    # The first intervals are nearly the prior's, and would flatten all the rest.
+    settled = rounds >= rounds[0] + 0.03 * (rounds[-1] - rounds[0])
+    low, high = lower[settled].min(), upper[settled].max()
+    if np.isfinite(high - low) and high > low:
+        axes.set_ylim(low - 0.15 * (high - low), high + 0.15 * (high - low))
+    some = f" (the first {len(lines)} of {len(labels):,})" if len(lines) < len(labels) else ""
+    axes.set(title=_text(name) + some, xlabel="outcomes")
+    axes.margins(x=0)
+    if len(labels) > 1:
+        axes.legend(lines, map(_text, labels[: len(lines)]), fontsize="x-small", ncols=math.ceil(len(lines) / 5))
+
+
+def _stacked(shares: xr.DataArray, title: str) -> Figure:
+    shown = _leading(shares.isel(round=-1), _MAX_LINES)
+    layers = list(shares.transpose("arm", "round").values[shown])
+    labels, colours = [_text(label) for label in shares["arm"].values[shown]], [f"C{i}" for i in range(len(shown))]
+    if len(shown) < shares.sizes["arm"]:
+        layers.append(shares.sum("arm").values - np.sum(layers, 0))
+        labels, colours = [*labels, f"{shares.sizes['arm'] - len(shown):,} others"], [*colours, "0.88"]
+    figure, axes = plt.subplots(figsize=(7.2, 3.8), layout="constrained")
+    areas = axes.stackplot(shares["round"].values, *layers, colors=colours, alpha=0.9)
+    axes.legend(areas[::-1], labels[::-1], title="arm", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.set(xlabel="outcomes", ylabel=title, ylim=(0, 1))
+    axes.margins(x=0)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    return figure

@@ -1,0 +1,111 @@
+"""Posterior draws of each arm's expected reward, for any model."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.diagnostics.labelled import live_arms
+from bayesbandits.diagnostics.outcomes import Values, latent_only, spread_positions
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.model import Model
+
+Contexts = Float[np.ndarray, "contexts *arms width"]
+RewardDraws = Float[np.ndarray, "draws contexts live_arms"]
+
+_TYPICAL_CONTEXTS = 32
+_RECENT_ROWS = 2000
+_NUMBERS_IN_MEMORY = 10_000_000
+
+
+def encode_contexts(model: BaseModel, context: Any) -> Contexts:
+    """One round's context in any form that `choose` takes, or else many rounds' contexts."""
+    try:
+        return model.schema.encode_one(context, model.arms.labels)[None]
+    except ValueError as error:
+        try:
+            return model.schema.encode_many(context, model.arms.labels)
+        except ValueError:
+            raise error from None
+
+
+def contexts_or_recent(model: BaseModel, context: Any, rows: Rows) -> Contexts:
+    """The given contexts, or by default a sample of the recent ones."""
+    if context is not None or not model.schema.width or not len(rows.arm):
+        return encode_contexts(model, context)
+    recent = np.asarray(rows.context)[-_RECENT_ROWS:]
+    return recent[spread_positions(len(recent), _TYPICAL_CONTEXTS)]
+
+
+def count_parameters(model: BaseModel) -> int:
+    """The number of scalars in the latent sites; zero for a model that has no sites."""
+    sites = model.sites.values() if isinstance(model, Model) else ()
+    return sum(math.prod(site.shape) for site in sites if site.latent)
+
+
+def affordable_draws(model: BaseModel, wanted: int) -> int:
+    """As many of the `wanted` draws as fit in memory, for a model with very many parameters or arms."""
+    size = count_parameters(model) + _TYPICAL_CONTEXTS * len(model.arms)
+    return min(wanted, max(200, _NUMBERS_IN_MEMORY // size))
+
+
+def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
+    """The expected rewards that these draws of the sites imply."""
+    draws = _from_sites(model, latent_only(model, values), contexts, model.arms.table)
+    return np.asarray(draws)[..., live_arms(model)]
+
+
+def rewards_from_belief(model: BaseModel, belief: Belief, key: PRNGKeyArray, n: int, contexts: Contexts) -> RewardDraws:
+    """Draws through the `Belief` protocol alone, which serves a model without sites."""
+    return np.asarray(_from_belief(belief, jax.random.split(key, n), contexts))[..., live_arms(model)]
+
+
+def chance_of_best(draws: RewardDraws) -> Float[np.ndarray, " live_arms"]:
+    """The probability that each arm has the highest expected reward, averaged over the contexts; ties are shared."""
+    best = draws == draws.max(-1, keepdims=True)
+    return np.mean(best / np.maximum(best.sum(-1, keepdims=True), 1), axis=(0, 1))
+
+
+def pulled_arms(model: BaseModel, rows: Rows) -> Float[np.ndarray, " rows"]:
+    """Each row's index among the live arms, or -1 for a retired arm.
+
+    A logged number that is not on the list counts for the nearest arm, if it lies within half the usual gap.
+    """
+    live = live_arms(model)
+    if not model.any_number:
+        index = np.full(len(model.arms), -1)
+        index[live] = np.arange(len(live))
+        return index[rows.arm]
+    order = np.argsort(model.arms.table[live, 0])
+    numbers = model.arms.table[live[order], 0]
+    nearest = np.searchsorted((numbers[1:] + numbers[:-1]) / 2, rows.value)
+    reach = np.median(np.diff(numbers)) / 2 if len(numbers) > 1 else 0.0
+    return np.where(np.abs(rows.value - numbers[nearest]) <= reach, order[nearest], -1)
+
+
+def count_pulls(model: BaseModel, rows: Rows) -> Float[np.ndarray, " live_arms"]:
+    """How many of the rows each live arm has."""
+    return np.bincount(pulled_arms(model, rows) + 1, minlength=len(live_arms(model)) + 1)[1:]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _from_sites(model: Model, values: Values, contexts: Array, arms: ArrayLike) -> Array:
+    table = jnp.asarray(arms)
+
+    def all_arms(draw: Values, context: Array) -> Array:
+        def one_arm(context: Array, position: Array) -> Array:
+            return model.outcome(draw, context, position, table[position, 0], table)[1]
+
+        return jax.vmap(one_arm, (0 if context.ndim == 2 else None, 0))(context, jnp.arange(len(table)))
+
+    return jax.lax.map(lambda draw: jax.vmap(all_arms, (None, 0))(draw, contexts), values)
+
+
+@jax.jit
+def _from_belief(belief: Belief, keys: PRNGKeyArray, contexts: Array) -> Array:
+    return jax.lax.map(lambda context: jax.vmap(belief.draw, (0, None))(keys, context), contexts).swapaxes(0, 1)
