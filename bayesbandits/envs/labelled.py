@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from importlib import resources
 from typing import Any
 
 import jax
@@ -94,3 +95,14 @@ def classification(features: Any, labels: Any) -> Classification:
     of its own, and then draws them with replacement.
     """
     return Classification(features, labels)
+
+
+def iris() -> Classification:
+    """Name the species of an iris from four measurements: `classification` on 150 flowers.
+
+    The measurements are Edgar Anderson's, published by R. A. Fisher (1936). The copy that ships here is
+    scikit-learn's (BSD 3-Clause), which follows Fisher's paper.
+    """
+    with resources.files(__package__).joinpath("iris.csv").open() as file:
+        flowers = pd.read_csv(file)
+    return Classification(flowers.drop(columns="species"), flowers["species"])
