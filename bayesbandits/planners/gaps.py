@@ -1,0 +1,110 @@
+"""How far each arm trails the leader, and how much a pull of any arm would tell about those gaps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
+from bayesbandits.planners.protocol import best_arms
+
+TINY = 1e-150  # its square is still a normal number
+_RIVALS = 16
+
+
+class Gaps(NamedTuple):
+    """Each arm's reward less the leader's, as a joint normal: gap = mean + slope · e_arm − leader's slope · e_leader.
+
+    Here e is a score's deviation from its mean. An arm's reward is linearised at the score where it would tie
+    with the leader, so the chance that it is the better arm is right under a curved link too.
+    """
+
+    scores: Scores
+    reward: PerArm  # at the mean score
+    leader: Bool[Array, " arms"]  # true for one arm
+    mean: PerArm
+    slope: PerArm
+
+    @property
+    def shared(self) -> Float[Array, "arms shared"]:
+        """The gaps' loadings on what the arms share."""
+        loadings = self.slope[:, None] * self.scores.shared
+        return loadings - jnp.sum(jnp.where(self.leader[:, None], loadings, 0), 0)
+
+    @property
+    def own_variance(self) -> PerArm:
+        """The part of each score's variance that no other arm shares."""
+        return jnp.sum(self.scores.own**2, -1)
+
+    @property
+    def variance(self) -> PerArm:
+        """Each gap's variance; zero for the leader."""
+        own = self.slope**2 * self.own_variance
+        return jnp.where(self.leader, 0, jnp.sum(self.shared**2, -1) + own + self.at_leader(own))
+
+    def at_leader(self, values: Array) -> Array:
+        """The leader's entry along the last axis."""
+        return jnp.sum(jnp.where(self.leader, values, 0), -1)
+
+    def lessons(self, open_question: PerArm) -> "Lessons":
+        """The variance of each gap that one pull of each arm removes: cov(gap, score)² / (var(score) + noise).
+
+        With many arms, what arms tell about each other is kept only for the gaps with the highest
+        `open_question`, so that the cost stays linear in the number of arms.
+        """
+        scores, arms = self.scores, jnp.arange(self.mean.size)
+        own, shared = self.slope * self.own_variance, self.shared
+        spread = jnp.maximum(scores.sd**2 + scores.noise, TINY)
+        with_leader = shared @ self.at_leader(scores.shared.T) - self.at_leader(own)
+        direct = (jnp.sum(shared * scores.shared, -1) + own) ** 2 / spread
+        free = with_leader**2 / self.at_leader(spread)
+        rivals = arms if arms.size <= _RIVALS or not shared.size else jax.lax.top_k(open_question, _RIVALS // 2)[1]
+        rivals = rivals if shared.size else arms[:0]
+        indirect = jnp.sum(shared[rivals, None] * scores.shared, -1) ** 2 / spread
+        indirect = jnp.where((rivals[:, None] == arms) | self.leader, 0, indirect)
+        return Lessons(jnp.where(self.leader, 0, direct), jnp.where(self.leader, 0, free), rivals, indirect)
+
+
+class Lessons(NamedTuple):
+    """The variance that one pull removes from a gap."""
+
+    direct: PerArm  # from each arm's gap, by that arm
+    free: PerArm  # from each arm's gap, by the leader
+    rivals: Int[Array, " rivals"]
+    indirect: Float[Array, "rivals arms"]  # from each rival's gap, by the arms other than itself and the leader
+
+
+def gaps_to_leader(belief: Belief, context: Context, available: Bool[Array, " arms"]) -> Gaps:
+    """The gaps to the available arm that pays most at its mean score; among equals, the least certain."""
+    scores = belief.scores(context)
+    reward = belief.rewards(context, scores.mean)
+    leader = first(best_arms(scores.sd, best_arms(reward, available)))
+    target = jnp.sum(jnp.where(leader, reward, 0))
+
+    def with_slope(at: PerArm) -> tuple[PerArm, PerArm]:
+        return jax.jvp(lambda score: belief.rewards(context, score), (at,), (jnp.ones_like(at),))
+
+    # Halley's steps toward the tie. On a log or logit link a step is 2 tanh(distance / 2), and cannot overshoot.
+    tie = scores.mean
+    for _ in range(2):
+        (value, slope), (_, bend) = jax.jvp(with_slope, (tie,), (jnp.ones_like(tie),))
+        newton = (target - value) / _nonzero(slope)
+        step = newton / jnp.maximum(1 + newton * bend / (2 * _nonzero(slope)), 0.25)
+        reach = 4 * scores.sd
+        tie = jnp.clip(tie + jnp.where(jnp.isfinite(step), step, 0), scores.mean - reach, scores.mean + reach)
+    value, slope = with_slope(tie)
+    mean = jnp.minimum(value - target + slope * (scores.mean - tie), 0)
+    # An arm whose reward is flat or undefined out there cannot catch up.
+    usable = jnp.isfinite(mean) & jnp.isfinite(slope)
+    return Gaps(scores, reward, leader, jnp.where(usable, mean, reward - target), jnp.where(usable, slope, 0))
+
+
+def first(mask: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
+    """Keep only the first true entry."""
+    position = jnp.arange(mask.size)
+    return position == jnp.min(jnp.where(mask, position, mask.size))
+
+
+def _nonzero(slope: PerArm) -> PerArm:
+    return jnp.where(slope == 0, TINY, slope)
