@@ -10,7 +10,12 @@ import pandas as pd
 import xarray as xr
 from matplotlib.figure import Figure
 
+import bayesbandits as bb
+from bayesbandits import step
+
 UCI_SETS = ("mushroom", "shuttle", "adult", "magic", "letter")
+HORIZON_PLANNERS = ("Lookahead", "Gittins", "DeepValueIteration", "ValueIteration")
+PLANNERS = ("Thompson", "UCB", "EpsilonGreedy", "InformationDirected", *HORIZON_PLANNERS)
 
 
 def parser(description: str | None, data: bool = False) -> argparse.ArgumentParser:
@@ -78,3 +83,20 @@ def read_uci(data: Path, name: str) -> tuple[pd.DataFrame, pd.Series]:
         raise SystemExit(f"{path} does not exist; pass the folder that holds uci/ as --data")
     table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     return table.drop(columns="label"), table["label"]
+
+
+def planner_for(name: str, env: Any, horizon: int | None) -> bb.Planner:
+    """One of `PLANNERS` at its defaults, told the horizon and the chain of contexts if it can use them."""
+    settings = {"horizon": horizon} if name in HORIZON_PLANNERS else {}
+    if name == "ValueIteration" and hasattr(env, "transition"):
+        settings |= {"contexts": env.contexts, "transition": env.transition}
+    return getattr(bb, name)(**settings)
+
+
+def refusal(model: Any, planner: bb.Planner) -> str | None:
+    """Why the planner cannot plan on this model, or None once its plan is solved."""
+    try:
+        step.plan_for(planner, model.prior(), model.schema.width)
+    except ValueError as error:
+        return str(error)
+    return None

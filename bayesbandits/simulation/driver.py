@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -22,7 +23,7 @@ from bayesbandits.planners.protocol import Planner
 from bayesbandits.simulation import executors
 from bayesbandits.simulation.entries import Entry, entries_of
 from bayesbandits.simulation.job import Job, bytes_of
-from bayesbandits.simulation.rounds import Played, Setup
+from bayesbandits.simulation.rounds import Played, Setup, run_seeds
 
 MAX_RESULT_BYTES = 8 * 2**30
 # A chunk's beliefs should fit a core's cache. Past this many runs, vectorising gains nothing more.
@@ -71,9 +72,9 @@ def simulate(
     _check_whole("seed", 0 if seed is None else seed, least=0)
     entries = entries_of(env, model, planners)
     result = _empty_result(entries, int(runs), int(rounds), record)
-    sequence = np.random.SeedSequence(seed)
-    seeds = (sequence.generate_state(2 * runs, np.uint64) >> np.uint64(1)).astype(np.int64).reshape(runs, 2)
-    result = result.assign_coords(agent_seed=("run", seeds[:, 1])).assign_attrs(seed=str(sequence.entropy))
+    seed = secrets.randbits(63) if seed is None else int(seed)
+    seeds = run_seeds(seed, int(runs))
+    result = result.assign_coords(agent_seed=("run", seeds[:, 1])).assign_attrs(seed=seed)
 
     console = Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from bayesbandits import step
@@ -62,12 +63,29 @@ def _like(new: Any, old: Any) -> Any:
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
 
 
+def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 2"]:
+    """Each run's seeds for the environment and for the planner. A run's do not depend on how many there are."""
+    words = np.random.SeedSequence(entropy).generate_state(2 * runs, np.uint64)
+    return (words >> np.uint64(1)).astype(np.int64).reshape(runs, 2)
+
+
+def start_world(env: Env, seed: Array) -> tuple[Any, PRNGKeyArray]:
+    """A run's world, and the stream of its contexts and noise."""
+    world_key, stream = jax.random.split(make_key(seed))
+    return env.start(world_key), stream
+
+
+def show_round(env: Env, world: Any, stream: PRNGKeyArray, round: Array) -> tuple[Any, Array, PRNGKeyArray]:
+    """The world in this round, its context, and the key of its outcome, whichever arm is played."""
+    context_key, noise_key = jax.random.split(jax.random.fold_in(stream, round))
+    moved, context = env.step(world, context_key, round)
+    return _like(moved, world), jnp.zeros(0) if context is None else jnp.asarray(context, float), noise_key
+
+
 def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
     """One decision and its outcome."""
     env, slots = setup.env, jnp.arange(setup.slots.size) if setup.aligned else setup.slots
-    context_key, noise_key = jax.random.split(jax.random.fold_in(run.env_stream, round))
-    world, shown = env.step(run.world, context_key, round)
-    shown = jnp.zeros(0) if shown is None else jnp.asarray(shown, float)
+    world, shown, noise_key = show_round(env, run.world, run.env_stream, round)
     rewards, available = jnp.asarray(env.rewards(world, shown), float), jnp.asarray(env.available(world, shown), bool)
     _check_shapes(env, setup.width, shown, rewards)
     best = jnp.max(jnp.where(available, rewards, -jnp.inf))
@@ -81,7 +99,7 @@ def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
     outcome = jnp.asarray(env.outcome(world, shown, env_arm, noise_key), float).reshape(())
     belief, state = step.observe(setup.planner, situation._replace(state=state), arm, outcome)
     played = Played(best - rewards[env_arm], arm, outcome, context if context.ndim == 1 else context[arm])
-    return run._replace(world=_like(world, run.world), belief=belief, state=state), played
+    return run._replace(world=world, belief=belief, state=state), played
 
 
 def _check_shapes(env: Env, width: int, context: Array, rewards: Array) -> None:
@@ -97,8 +115,8 @@ def begin(setup: Setup, belief: Belief, state: Any, seeds: Int[Array, "runs 2"])
     """Fresh runs, from each one's seeds for the environment and for the planner."""
 
     def one(seeds: Array) -> Run:
-        world_key, env_stream = jax.random.split(make_key(seeds[0]))
-        return Run(setup.env.start(world_key), belief, state, env_stream, make_key(seeds[1]))
+        world, env_stream = start_world(setup.env, seeds[0])
+        return Run(world, belief, state, env_stream, make_key(seeds[1]))
 
     return _over_runs(one, len(seeds))(seeds)
 
