@@ -1,0 +1,78 @@
+"""The online phase: each agent's replay, and the temporal-difference steps that train its context stream."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from bayesbandits.planners.deep.network import Weights
+from bayesbandits.planners.deep.training import adam, loss_and_square
+
+# Losses are averaged between successive powers of two of the outcomes seen, so a fixed record covers any run.
+STRETCHES = 40
+
+
+class Learner(NamedTuple):
+    """All that an online step changes. It travels as one vector, since each array costs a live round time."""
+
+    weights: Weights
+    moments: Any
+    centre: Float[Array, " width"]
+    gain: Float[Array, " width"]
+    totals: Float[Array, "stretches 3"]  # of the loss, the mean squared residual and the number of steps
+
+
+@dataclasses.dataclass(frozen=True)
+class OnlinePhase:
+    """The settings and shapes of online training."""
+
+    weights: int
+    width: int
+    batch: int
+    learning_rate: float
+    reads_context: bool
+
+    def start(self, weights: Weights) -> Float[Array, " packed"]:
+        """A learner that has seen no context, and so reads none yet."""
+        return ravel_pytree(self._blank()._replace(weights=weights))[0]
+
+    def unpack(self, packed: Float[Array, " packed"]) -> Learner:
+        """The learner in a vector."""
+        return ravel_pytree(self._blank())[1](packed)
+
+    def step(
+        self,
+        packed: Float[Array, " packed"],
+        replay: Float[Array, "capacity columns"],
+        stored: Array,
+        key: PRNGKeyArray,
+        residuals: Callable[[Learner, Float[Array, "batch columns"], PRNGKeyArray], Array],
+    ) -> Float[Array, " packed"]:
+        """One step of Adam on rows drawn from the replay, which has been given `stored` rows."""
+        learner, filled = self.unpack(packed), jnp.minimum(stored, len(replay))
+        if self.reads_context:
+            contexts, used = replay[:, : self.width], jnp.arange(len(replay))[:, None] < filled
+            centre, spread = jnp.mean(contexts, 0, where=used), jnp.std(contexts, 0, where=used)
+            # A column that varies only by rounding says nothing.
+            learner = learner._replace(centre=centre, gain=jnp.where(spread > 1e-5 * jnp.abs(centre), 1 / spread, 0))
+        draw, rest = jax.random.split(key)
+        rows = replay[jax.random.randint(draw, (self.batch,), 0, filled)]
+        (loss, square), gradient = jax.value_and_grad(
+            lambda weights: loss_and_square(residuals(learner._replace(weights=weights), rows, rest)), has_aux=True
+        )(learner.weights)
+        change, moments = adam(self.learning_rate).update(gradient, learner.moments)
+        stretch = jnp.minimum(jnp.frexp(stored.astype(float))[1] - 1, STRETCHES - 1)
+        totals = learner.totals.at[stretch].add(jnp.array([loss, square, 1], jnp.float32))
+        weights = jnp.asarray(optax.apply_updates(learner.weights, change))
+        return ravel_pytree(learner._replace(weights=weights, moments=moments, totals=totals))[0]
+
+    def _blank(self) -> Learner:
+        weights, columns = jnp.zeros(self.weights, jnp.float32), np.zeros(self.width, np.float32)
+        moments = adam(self.learning_rate).init(weights)
+        return Learner(weights, moments, columns, columns, np.zeros((STRETCHES, 3), np.float32))  # type: ignore[arg-type]
