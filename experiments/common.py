@@ -1,7 +1,10 @@
 """What every experiment shares: its command line, its tables and its figures."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +86,20 @@ def read_uci(data: Path, name: str) -> tuple[pd.DataFrame, pd.Series]:
         raise SystemExit(f"{path} does not exist; pass the folder that holds uci/ as --data")
     table = pd.read_csv(path, keep_default_na=False, na_values=[""])
     return table.drop(columns="label"), table["label"]
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a module's function in a new interpreter, which has compiled nothing and holds no memory yet."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def peak_bytes(children: bool = False) -> int:
+    """The most memory that this process, or its largest child, has held."""
+    import resource  # not on Windows, where the other experiments still run
+
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN if children else resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
 
 
 def planner_for(name: str, env: Any, horizon: int | None) -> bb.Planner:
