@@ -1,0 +1,185 @@
+"""The arguments of `evaluate`, checked and turned into arrays."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from bayesbandits.arms import Arms
+from bayesbandits.tables import BadCell, Column, Schema, cells
+
+_MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
+_RUN = 100
+
+
+@runtime_checkable
+class Chooser(Protocol):
+    """What evaluation reads from an `Agent`."""
+
+    model: Any
+    history: Any
+
+    def probabilities(self, contexts: Any, available: Any = None) -> np.ndarray: ...
+
+
+class Logged(NamedTuple):
+    """A log beside the policy to be evaluated."""
+
+    policy: Float[np.ndarray, "rows arms"]
+    arm: Int[np.ndarray, " rows"]
+    reward: Float[np.ndarray, " rows"]
+    propensity: Float[np.ndarray, " rows"]
+    features: Float[np.ndarray, "rows *arms features"]
+    # Whether the policy is an agent that has learned from these very rows.
+    seen: bool
+
+
+def logged(
+    policy: Any, contexts: Any, arms: Any, rewards: Any, propensities: Any, available: Any, labels: Any
+) -> Logged:
+    """Check everything cheap first, and only then ask an agent for its probabilities."""
+    reward, propensity = _numbers(rewards, "reward"), _numbers(propensities, "propensity")
+    count = len(cells.as_column(arms, "arms"))
+    if not count == len(reward) == len(propensity) or not count:
+        raise ValueError(
+            f"got {count} arms, {len(reward)} rewards and {len(propensity)} propensities; "
+            "pass one of each for every row, and at least one row"
+        )
+    for row in np.flatnonzero((propensity <= 0) | (propensity > 1 + 1e-9))[:1]:
+        problem = f"{propensity[row]:g} cannot be the chance of an arm that was played; it must be above 0, at most 1"
+        raise BadCell(int(row), "propensity", problem)
+    is_agent = isinstance(policy, Chooser)
+    if is_agent:
+        if labels is not None:
+            raise ValueError("an agent has its own labels; leave `labels` out")
+        known, schema = Arms.of([label for label in policy.model.arms.labels if label is not None]), policy.model.schema
+        if count * len(known) > _MAX_NUMBERS:
+            raise ValueError(f"{count:,} rows of {len(known):,} arms would not fit in memory; evaluate on a sample")
+    else:
+        chances, known = _given_policy(policy, labels, count)
+        schema = _schema_of(contexts)
+    arm, _ = known.locate(arms)
+    offered = _offered(available, known, arm)
+    encoded = schema.encode_many(contexts, known.labels, rows=count)
+    if is_agent:
+        chances = _agent_policy(policy, encoded, offered)
+    for row in np.flatnonzero((chances * ~offered).sum(1) > 1e-6)[:1]:
+        raise BadCell(int(row), "policy", "it may play an arm that was not available; give that arm probability 0")
+    seen = is_agent and _was_learned(policy, arms, encoded, arm, reward)
+    return Logged(chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen)
+
+
+def _numbers(given: Any, name: str) -> np.ndarray:
+    numbers = Column(name).encode_many(cells.as_column(given, f"the {name} column"))
+    for row in np.flatnonzero(np.isnan(numbers))[:1]:
+        raise BadCell(int(row), name, "the cell is empty or NaN; fill it in or drop that row")
+    return numbers
+
+
+def _given_policy(policy: Any, labels: Any, count: int) -> tuple[np.ndarray, Arms]:
+    frame = cells.as_frame(policy)
+    try:
+        chances = np.asarray(policy, float)
+    except (TypeError, ValueError):
+        raise ValueError(f"policy is {policy!r:.80}; pass an agent, or each row's probability of each arm") from None
+    if chances.ndim == 1:
+        chances = np.broadcast_to(chances, (count, len(chances)))
+    if chances.ndim != 2 or len(chances) != count:
+        raise ValueError(f"policy has shape {chances.shape}; pass ({count}, arms) probabilities, or one row for all")
+    if labels is None:
+        labels = chances.shape[1] if frame is None else frame.columns
+    known = Arms.of(labels)
+    if len(known) != chances.shape[1]:
+        raise ValueError(f"policy has {chances.shape[1]} columns for {len(known)} labels; pass one for each")
+    for row in np.flatnonzero(~((chances >= 0).all(1) & (np.abs(chances.sum(1) - 1) < 1e-4)))[:1]:
+        problem = (
+            f"{cells.listed(chances[row].tolist())} are not probabilities; none may be negative, and they sum to 1"
+        )
+        raise BadCell(int(row), "policy", problem)
+    return chances, known
+
+
+def _schema_of(contexts: Any) -> Schema:
+    if contexts is None or cells.columns_of(contexts) is not None:
+        return Schema.of(contexts)
+    shape = np.shape(contexts)
+    return Schema(shape[-1] if len(shape) > 1 else int(bool(shape) and contexts[0] is not None))
+
+
+def _offered(available: Any, known: Arms, arm: np.ndarray) -> Bool[np.ndarray, "rows arms"]:
+    """A mask from a mask, or from each row's list of labels, where None stands for all."""
+    shape = (len(arm), len(known))
+    if available is None:
+        return np.ones(shape, bool)
+    if cells.is_cell(available) or len(available) != len(arm):
+        raise ValueError(f"available needs an entry for each of the {len(arm)} rows: a list of labels, or a mask")
+    rows = available.to_numpy() if hasattr(available, "to_numpy") else available
+    if not cells.is_cell(rows[0]) and np.asarray(rows[0]).dtype == bool:
+        if any(len(row) != len(known) for row in rows):
+            raise ValueError(f"the mask `available` must have shape {shape}; give it a column for each arm")
+        offered = np.asarray(rows, bool)
+    else:
+        offered = np.array([_mask(labels, known, row) for row, labels in enumerate(rows)])
+    for row in np.flatnonzero(~offered[np.arange(len(arm)), arm])[:1]:
+        raise BadCell(int(row), "available", f"it lacks {known.labels[arm[row]]!r}, which was played; correct that row")
+    return offered
+
+
+def _mask(labels: Sequence[Any] | None, known: Arms, row: int) -> np.ndarray:
+    if labels is None:
+        return np.ones(len(known), bool)
+    if cells.is_cell(labels):
+        raise BadCell(row, "available", f"{labels!r} is not a list; pass a list of labels for each row")
+    mask = np.zeros(len(known), bool)
+    try:
+        mask[[known.position(label) for label in labels]] = True
+    except ValueError as error:
+        raise BadCell(row, "available", str(error)) from None
+    return mask
+
+
+def _agent_policy(agent: Chooser, encoded: np.ndarray, offered: np.ndarray) -> np.ndarray:
+    """Ask once for each different round: a planner's probabilities may take thousands of draws."""
+    rounds = np.column_stack([encoded.reshape(len(encoded), -1), np.packbits(offered, axis=1)])
+    _, first, back = np.unique(_keys(rounds), return_index=True, return_inverse=True)
+    schema = agent.model.schema
+    if not schema.width:
+        contexts: Any = [None] * len(first)
+    elif not schema.columns:
+        contexts = encoded[first]
+    else:
+        contexts = (
+            [_table(schema, row) for row in encoded[first]] if encoded.ndim == 3 else _table(schema, encoded[first])
+        )
+    return np.asarray(agent.probabilities(contexts, None if offered.all() else offered[first]))[back]
+
+
+def _table(schema: Schema, encoded: np.ndarray) -> dict[Any, np.ndarray]:
+    """Columns that encode to the same again. An unseen level must not come back as an empty cell."""
+    table = schema.decode(encoded)
+    for at, column in enumerate(schema.columns):
+        if column.levels is not None:
+            table[column.name][encoded[:, at] == len(column.levels)] = "\0unseen"
+    return table
+
+
+def _keys(rows: np.ndarray) -> np.ndarray:
+    """Each row as one value that can be sorted and compared, NaN included."""
+    return np.ascontiguousarray(rows, float).view(f"V{8 * rows.shape[1]}")[:, 0]
+
+
+def _was_learned(agent: Chooser, labels: Any, encoded: np.ndarray, arm: np.ndarray, reward: np.ndarray) -> bool:
+    """Whether a run of rows at either end of the log or of the agent's history stands in the other too."""
+    learned = agent.history.rows
+    played = encoded[np.arange(len(arm)), arm] if encoded.ndim == 3 else encoded
+    here = _keys(np.column_stack([played, agent.model.arms.locate(labels)[0], reward != 0]))
+    there = _keys(np.column_stack([learned.context, learned.arm, learned.outcome != 0]))
+    length = min(_RUN, len(here), len(there))
+    for ends, whole in ((here, there), (there, here)):
+        for run in (ends[:length], ends[len(ends) - length :]):
+            # A run that hardly varies, or only takes turns, turns up by chance.
+            is_telling = min(np.sum(run[step:] != run[:-step]) for step in range(1, 9)) >= 15
+            if is_telling and run.tobytes() in whole.tobytes():
+                return True
+    return False

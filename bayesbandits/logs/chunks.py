@@ -1,0 +1,115 @@
+"""A run of rows from any kind of log, which turns its cells into what a model takes and knows where they came from."""
+
+import contextlib
+import dataclasses
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from bayesbandits.logs.spelling import Spelling, loosely, tidy
+from bayesbandits.tables import BadCell, Schema, cells
+
+# A million cells of text take about 60 MB.
+CELLS = 1_000_000
+
+
+class BadLog(ValueError):
+    """A fault in a log, with its place."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Columns of numbers or of text, by name. An empty cell is NaN or the empty text."""
+
+    columns: dict[str, np.ndarray]
+    spelling: Spelling
+    source: str
+    start: int  # the number of rows before these in the source
+    size: int
+    lines: Sequence[int] | None = None
+
+    def place(self, row: int) -> str:
+        """Where a user finds a row."""
+        number = self.start + row + 1
+        return f"{self.source}, " + (f"line {self.lines[row]} (data row {number})" if self.lines else f"row {number}")
+
+    @contextlib.contextmanager
+    def located(self, **names: str) -> Iterator[None]:
+        """Report a bad cell by its place in the source. `names` maps roles, such as `arm`, to their columns."""
+        try:
+            yield
+        except BadCell as bad:
+            where = self.source if bad.row is None else self.place(bad.row)
+            raise BadLog(f"{where}, column {names.get(bad.column, bad.column)!r}: {bad.problem}") from None
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column that must hold a number in every row."""
+        with self.located():
+            numbers = self.spelling.numbers(self.columns[name], name)
+            self._require_filled(name, np.isnan(numbers))
+        return numbers
+
+    def quantities(self, name: str) -> np.ndarray:
+        """A context column of numbers, which may have empty cells."""
+        fix = "correct it, name it in --missing if it means an empty cell, or list the column in --categorical"
+        with self.located():
+            return self.spelling.numbers(self.columns[name], name, fix)
+
+    def texts(self, name: str) -> np.ndarray:
+        """A column as text."""
+        codes, texts = self.spelling.texts(self.columns[name])
+        return np.array(texts, object)[codes]
+
+    def labels(self, name: str, labels: Sequence[Any], required: bool = True) -> np.ndarray:
+        """A column with each cell replaced by the label that it spells, if there is one."""
+        codes, texts = self.spelling.texts(self.columns[name])
+        found = np.empty(len(texts), object)
+        with self.located():
+            self._require_filled(name, np.array([required and not text for text in texts])[codes])
+            try:
+                found[:] = self.spelling.matching(texts, labels)
+            except ValueError as error:
+                raise BadCell(None, name, str(error)) from None
+        return found[codes]
+
+    def contexts(self, schema: Schema, names: Sequence[str]) -> Any:
+        """What a model with this schema takes as contexts, from the columns `names` in the schema's order."""
+        if not schema.columns:
+            return np.column_stack([self.numbers(name) for name in names]) if names else None
+        return {
+            column.name: self.quantities(name) if column.levels is None else self.labels(name, column.levels, False)
+            for column, name in zip(schema.columns, names, strict=True)
+        }
+
+    @staticmethod
+    def _require_filled(name: str, empty: np.ndarray) -> None:
+        if empty.any():
+            raise BadCell(int(empty.argmax()), name, "the cell is empty; fill it in or drop that row")
+
+
+class Part(Protocol):
+    """A piece of a log that can be read by itself, on any machine that sees it."""
+
+    def header(self) -> list[str]:
+        """The columns' names."""
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        """The rows in order, with these columns."""
+
+
+def positions(header: Sequence[str], names: Sequence[str], source: str) -> Mapping[str, int]:
+    """Where each name is in a header. Letter case counts only where it tells two columns apart."""
+    found = {}
+    for name in names:
+        exact = [at for at, title in enumerate(header) if title == tidy(name)]
+        matches = exact or [at for at, title in enumerate(header) if loosely(title) == loosely(tidy(name))]
+        if len(matches) > 1:
+            raise BadLog(f"{source} has {len(matches)} columns named {name!r}; rename all but one")
+        if not matches:
+            close = difflib.get_close_matches(name, header, 1)
+            fix = f"did you mean {close[0]!r}?" if close else "add it, or name another"
+            raise BadLog(f"{source} has no column {name!r} (it has {cells.listed(header)}); {fix}")
+        found[name] = matches[0]
+    return found

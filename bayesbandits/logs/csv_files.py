@@ -1,0 +1,132 @@
+"""CSV files, read as text: the header is the first row that holds the wanted columns."""
+
+import bz2
+import codecs
+import contextlib
+import csv
+import dataclasses
+import gzip
+import itertools
+import lzma
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+
+from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
+from bayesbandits.logs.spelling import Spelling, loosely, tidy
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 100
+_SAMPLE_ROWS = 2000
+_TOTALS = {"total", "totals", "grand total", "sum"}
+
+
+@dataclasses.dataclass(frozen=True)
+class CsvFile:
+    """A file whose header holds the columns `wanted`."""
+
+    path: Path
+    name: str
+    wanted: tuple[str, ...]
+    encoding: str
+    spelling: Spelling
+
+    def header(self) -> list[str]:
+        """The columns' names."""
+        return self._find_header()[2]
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        """The rows in order, with these columns. Empty rows are passed over."""
+        above, separator, header = self._find_header()
+        places, spelling, start = positions(header, names, self.name), None, 0
+        for grid, lines in self._grids(above, separator, header):
+            spelling = spelling or self.spelling.fitted(grid[:_SAMPLE_ROWS].T, separator)
+            yield Chunk(
+                {name: grid[:, at] for name, at in places.items()}, spelling, self.name, start, len(grid), lines
+            )
+            start += len(grid)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[TextIO]:
+        try:
+            encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
+            with _OPENERS.get(self.path.suffix.lower(), open)(self.path, "rt", encoding=encoding) as text:
+                yield text
+        except LookupError:
+            raise BadLog(f"{self.encoding!r} is not a text encoding; pass --encoding cp1252, say") from None
+        except UnicodeError:
+            raise BadLog(
+                f"{self.name} is not {self.encoding.upper()} text; pass its encoding, such as --encoding cp1252 or "
+                "--encoding utf-16, or save it as CSV in UTF-8"
+            ) from None
+        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+            raise BadLog(f"{self.name} cannot be unpacked ({error}); copy or export it again") from None
+
+    def _find_header(self) -> tuple[int, str, list[str]]:
+        """The number of lines above the header, the separator, and the header."""
+        with self._opened() as text:
+            lines = [text.readline(csv.field_size_limit()) for _ in range(_TITLE_LINES)]
+        if not "".join(lines).strip():
+            raise BadLog(f"{self.name} is empty; pass a file with a header and rows")
+        if "\0" in lines[0]:
+            raise BadLog(f"{self.name} is not {self.encoding.upper()} text; try --encoding utf-16-le")
+        wanted = {loosely(tidy(name)) for name in self.wanted}
+
+        def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+            above, _, header = candidate
+            return len(wanted & set(map(loosely, header))), sum(map(bool, header)), -above
+
+        above, separator, header = max(
+            (
+                (above, separator, list(map(tidy, next(csv.reader([line], _dialect(separator, strict=False)), []))))
+                for (above, line), separator in itertools.product(enumerate(lines), _SEPARATORS)
+            ),
+            key=merit,
+        )
+        positions(header, self.wanted, self.name)
+        return above, separator, header
+
+    def _grids(self, above: int, separator: str, header: list[str]) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Blocks of cells, and the line on which each row starts."""
+        width, flat, lines, line = len(header), list[str](), list[int](), above + 2
+        with self._opened() as text:
+            reader = csv.reader(itertools.islice(text, above + 1, None), _dialect(separator, strict=True))
+            try:
+                for row in reader:
+                    if any(row) and (len(row) == width or (row := self._fitted(row, header, line))):
+                        if len(flat) >= CELLS:
+                            yield np.array(flat, object).reshape(-1, width), lines
+                            flat, lines = [], []
+                        flat += row
+                        lines.append(line)
+                    line = reader.line_num + above + 2
+            except csv.Error as error:
+                raise BadLog(f"{self.name}, line {line}: {error}; check that row's quotation marks") from None
+        if lines:
+            grid = np.array(flat, object).reshape(-1, width)
+            self._refuse_totals(grid, lines[-1])
+            yield grid, lines
+
+    def _fitted(self, row: list[str], header: list[str], line: int) -> list[str]:
+        """A row that differs from the header's width only by empty cells at its end; nothing for a blank one."""
+        if not "".join(row).strip():
+            return []
+        needed = max(at for at, title in enumerate(header) if title) + 1
+        if len(row) < needed or "".join(row[len(header) :]).strip():
+            fix = "complete or drop that row" if len(row) < needed else "quote any cell that holds the separator"
+            raise BadLog(f"{self.name}, line {line}: the row has {len(row)} cells and the header {needed}; {fix}")
+        return (row + [""] * len(header))[: len(header)]
+
+    def _refuse_totals(self, grid: np.ndarray, line: int) -> None:
+        """A row of totals would pass for one more arm, with an enormous outcome."""
+        for column in grid.T:
+            if loosely(tidy(column[-1])).rstrip(":") in _TOTALS and column[-1] not in column[:-1]:
+                raise BadLog(f"{self.name}, line {line}: the last row, {column[-1]!r}, holds totals; delete it")
+
+
+def _dialect(separator: str, strict: bool) -> Any:
+    return csv.reader([], delimiter=separator, skipinitialspace=True, strict=strict).dialect

@@ -1,0 +1,183 @@
+"""One pass over a log, in bounded memory, that finds its arms and what each other column holds."""
+
+import dataclasses
+import math
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesbandits.logs.chunks import BadLog, Chunk, Part
+from bayesbandits.logs.spelling import Spelling, labels_from, looks_like_number, loosely
+from bayesbandits.tables import MAX_LEVELS, Column
+
+MAX_ARMS = 10_000
+_MAX_PRICES = 100
+_DATE = re.compile(
+    r"\d{1,4}[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{2,4}\b|\d\d?:\d\d\b|(\d\d? [A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?,?) \d{4}\b"
+)
+_ROLES = {
+    "an id": r"(.* )?(id|uuid|guid)|index|row|row number|unnamed \d+|index level \d+|null dask index",
+    "a time": r"(.* )?(timestamp|datetime|date|ts|at)|((event|decision|outcome|log|start|end|date) )?time",
+    "a propensity": r"(.* )?(propensity|propensities|pscore)( .*)?|((action|arm|logging) )?(prob|probability)",
+}
+
+
+def role_by_name(name: str) -> str | None:
+    """`"an id"`, `"a time"` or `"a propensity"` if the column's name says so."""
+    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, words)), None)
+
+
+def is_time(text: str) -> bool:
+    """Whether a text starts like a date or a time of day."""
+    return bool(_DATE.match(text))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """What a column holds. Tallies add."""
+
+    most: int  # the number of different texts worth keeping
+    empty: int = 0
+    numbers: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # about the mean
+    different_numbers: int = 0  # at least
+    words: int = 0
+    different_words: int = 0  # at least
+    texts: Counter[str] = dataclasses.field(default_factory=Counter)
+    # The first cell that is no number, as an error.
+    stray: str = ""
+
+    @classmethod
+    def of(cls, chunk: Chunk, name: str, most: int) -> "Tally":
+        """The tally of one chunk's column."""
+        column, spelling = chunk.columns[name], chunk.spelling
+        numbers = spelling.plain_numbers(column)
+        # The first cells of a measured quantity show that it is no category, which spares listing the rest.
+        is_measure = numbers is not None and len(np.unique(numbers[: 4 * most])) > most + 1
+        codes, texts = spelling.texts(column[: 4 * most] if is_measure else column)
+        counts: Counter[str] = Counter()
+        for text, count in zip(texts, np.bincount(codes % len(texts), minlength=len(texts)).tolist(), strict=True):
+            counts[text] += count
+        counts = +counts
+        empty, stray = counts.pop("", 0), ""
+        words = [] if numbers is not None else [text for text in counts if not looks_like_number(text)]
+        word_count = sum(counts[word] for word in words)
+        if numbers is None:
+            try:
+                numbers = chunk.quantities(name)
+            except BadLog as error:
+                stray = str(error)
+        known = np.empty(0) if numbers is None else numbers[~np.isnan(numbers)]
+        mean = float(known.mean()) if len(known) else 0.0
+        empty = empty if numbers is None else chunk.size - len(known)
+        figures = (chunk.size - empty - word_count, mean, float(np.sum((known - mean) ** 2)), len(counts) - len(words))
+        return cls(most, empty, *figures, word_count, len(words), _capped(counts, most), stray)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        numbers, gap = self.numbers + other.numbers, other.mean - self.mean
+        share = other.numbers / max(numbers, 1)
+        return Tally(
+            self.most,
+            self.empty + other.empty,
+            numbers,
+            self.mean + share * gap,
+            self.squares + other.squares + gap**2 * self.numbers * share,
+            max(self.different_numbers, other.different_numbers),
+            self.words + other.words,
+            max(self.different_words, other.different_words),
+            _capped(self.texts + other.texts, self.most),
+            self.stray or other.stray,
+        )
+
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether most cells, or most different values, are numbers. Any word among them is then a mistake."""
+        return self.numbers >= self.words or self.different_numbers > self.different_words
+
+    def role(self) -> str | None:
+        """Why the cells show that this column is no context, or None."""
+        count = self.numbers + self.words
+        if not count:
+            return "empty"
+        if 2 * sum(map(is_time, self.texts)) > len(self.texts):
+            return "a time"
+        if not self.holds_numbers:
+            all_differ = len(self.texts) == count >= 20
+            return "an id or free text" if all_differ or len(self.texts) > MAX_LEVELS else None
+        counts_rows = min(abs(self.mean - (count + first) / 2) for first in (-1, 1)) < 1e-6
+        return "a row number" if count >= 20 and counts_rows and math.isclose(self.sd**2, (count**2 - 1) / 12) else None
+
+    @property
+    def sd(self) -> float:
+        """The numbers' standard deviation."""
+        return math.sqrt(self.squares / max(self.numbers, 1))
+
+    def column(self, name: str, categorical: bool) -> Column:
+        """The column as a model's context."""
+        if categorical or not self.holds_numbers:
+            _warn_of_twins(name, self.texts)
+            return Column.of_levels(name, list(self.texts), self.empty > 0)
+        if self.stray:
+            raise BadLog(self.stray)
+        return Column.of_moments(name, self.mean, self.sd, self.empty > 0)
+
+    def arms(self, name: str, spelling: Spelling, categorical: bool) -> list[Any]:
+        """The column's labels, sorted."""
+        labels = list(self.texts) if categorical else labels_from(list(self.texts), spelling)
+        if len(labels) > (_MAX_PRICES if any(isinstance(label, float) for label in labels) else MAX_ARMS):
+            raise BadLog(
+                f"column {name!r} has {len(labels):,} or more different values, too many for an arm each; list the "
+                "arms on offer in --arms, and use a model that reads the arm as a number"
+            )
+        if self.words and self.different_numbers > max(self.different_words, 2) and not categorical:
+            word = next(text for text in self.texts if not looks_like_number(text))
+            warnings.warn(f"column {name!r} has {word!r} among numbers, so every arm is read as a name", stacklevel=2)
+        _warn_of_twins(name, self.texts)
+        return sorted(labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The tallies of a log's columns. Surveys add."""
+
+    count: int
+    tallies: dict[str, Tally]
+    spelling: Spelling | None = None
+
+    @classmethod
+    def of(cls, part: Part, arm: str, outcome: str, others: Sequence[str]) -> "Survey":
+        """Survey one part. The arm and outcome of every row are checked first, as their faults explain the others."""
+        limits = dict.fromkeys(others, MAX_LEVELS) | {arm: MAX_ARMS}
+        total = cls(0, {name: Tally(most) for name, most in limits.items()})
+        for chunk in part.chunks([*limits, outcome]):
+            chunk.numbers(outcome)
+            tallies = {name: Tally.of(chunk, name, most) for name, most in limits.items()}
+            if tallies[arm].empty:
+                chunk.labels(arm, ())
+            total += cls(chunk.size, tallies, chunk.spelling)
+        return total
+
+    def __add__(self, other: "Survey") -> "Survey":
+        tallies = {name: tally + other.tallies[name] for name, tally in self.tallies.items()}
+        return Survey(self.count + other.count, tallies, self.spelling or other.spelling)
+
+
+def _capped(texts: Counter[str], most: int) -> Counter[str]:
+    """One text more than the limit is enough to show that it was passed."""
+    return texts if len(texts) <= most else Counter(dict(list(texts.items())[: most + 1]))
+
+
+def _warn_of_twins(name: str, texts: Iterable[str]) -> None:
+    first: dict[str, str] = {}
+    for text in texts:
+        if (twin := first.setdefault(loosely(text), text)) != text:
+            warnings.warn(
+                f"column {name!r} has both {twin!r} and {text!r}, kept apart; spell them alike if they are one",
+                stacklevel=2,
+            )
