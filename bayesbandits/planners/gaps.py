@@ -1,16 +1,15 @@
-"""How far each arm trails the leader, and how much a pull of any arm would tell about those gaps."""
+"""How far each arm trails the leader, as a joint normal in units of reward."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
 from bayesbandits.planners.protocol import best_arms
 
 TINY = 1e-150  # its square is still a normal number
-_RIVALS = 16
 
 
 class Gaps(NamedTuple):
@@ -46,33 +45,6 @@ class Gaps(NamedTuple):
     def at_leader(self, values: Array) -> Array:
         """The leader's entry along the last axis."""
         return jnp.sum(jnp.where(self.leader, values, 0), -1)
-
-    def lessons(self, open_question: PerArm) -> "Lessons":
-        """The variance of each gap that one pull of each arm removes: cov(gap, score)² / (var(score) + noise).
-
-        With many arms, what arms tell about each other is kept only for the gaps with the highest
-        `open_question`, so that the cost stays linear in the number of arms.
-        """
-        scores, arms = self.scores, jnp.arange(self.mean.size)
-        own, shared = self.slope * self.own_variance, self.shared
-        spread = jnp.maximum(scores.sd**2 + scores.noise, TINY)
-        with_leader = shared @ self.at_leader(scores.shared.T) - self.at_leader(own)
-        direct = (jnp.sum(shared * scores.shared, -1) + own) ** 2 / spread
-        free = with_leader**2 / self.at_leader(spread)
-        rivals = arms if arms.size <= _RIVALS or not shared.size else jax.lax.top_k(open_question, _RIVALS // 2)[1]
-        rivals = rivals if shared.size else arms[:0]
-        indirect = jnp.sum(shared[rivals, None] * scores.shared, -1) ** 2 / spread
-        indirect = jnp.where((rivals[:, None] == arms) | self.leader, 0, indirect)
-        return Lessons(jnp.where(self.leader, 0, direct), jnp.where(self.leader, 0, free), rivals, indirect)
-
-
-class Lessons(NamedTuple):
-    """The variance that one pull removes from a gap."""
-
-    direct: PerArm  # from each arm's gap, by that arm
-    free: PerArm  # from each arm's gap, by the leader
-    rivals: Int[Array, " rivals"]
-    indirect: Float[Array, "rivals arms"]  # from each rival's gap, by the arms other than itself and the leader
 
 
 def gaps_to_leader(belief: Belief, context: Context, available: Bool[Array, " arms"]) -> Gaps:

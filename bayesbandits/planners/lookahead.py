@@ -1,0 +1,120 @@
+"""Lookahead: what a run of pulls could teach about the gaps between arms, for problems of any size."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
+from bayesbandits.numerics import pytree, static
+from bayesbandits.planners.backup import expected_gain
+from bayesbandits.planners.gaps import TINY, Gaps, first, gaps_to_leader
+from bayesbandits.planners.horizon import HorizonPlanner
+from bayesbandits.planners.normal_index import bonus, pulls_seen
+from bayesbandits.planners.protocol import Situation, best_arms
+
+# Both values of information assume that every later round is there to repay this one lesson, while in truth
+# lessons compete, and some would come anyway. These are the shares of the later rounds that they are given.
+_INDEX_SHARE, _GRADIENT_SHARE = 0.5, 1.0
+# A block has this many pulls, and more as single pulls teach less, up to a share of the later rounds.
+_BLOCK, _BLOCK_GROWTH, _LONGEST_BLOCK = 2.0, 0.5, 0.2
+_ANCHOR_ROUNDS = 16
+_OVERLAP_MEMORY = 256
+
+
+@pytree
+class _Plan:
+    width: int = static()
+
+
+class _State(NamedTuple):
+    made: Int[Array, ""]
+    # The mean squared correlation between a gap in one round's context and in another's.
+    overlap: Float[Array, ""]
+    anchor: Float[Array, "arms width"]  # the earlier context that each new one is compared with
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Lookahead(HorizonPlanner):
+    """A knowledge gradient over many steps: play the arm whose reward and information are worth most together.
+
+    What a pull teaches about its arm alone is valued by backing up the plan "keep pulling while it may be the best".
+    What it teaches about shared parameters is valued by how far a block of such pulls would move the gaps to the
+    leader, so an arm may be played for what it tells about another. Later rounds count as far as their contexts
+    resemble this one. It runs on every belief, and its cost is linear in the number of arms.
+
+    Example:
+        >>> Lookahead(horizon=500)
+        Lookahead(horizon=500, discount=None)
+    """
+
+    randomised: ClassVar[bool] = False
+
+    def solve(self, belief: Belief, width: int, progress: bool) -> _Plan:
+        return _Plan(width)
+
+    def start(self, plan: _Plan, belief: Belief) -> _State:
+        return _State(jnp.zeros((), int), jnp.ones(()), jnp.zeros((belief.n_arms, plan.width)))
+
+    def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        made, overlap, _ = situation.state
+        later = (self.rounds_left(made) - 1) * overlap
+        return worth_of_arms(situation.belief, situation.context, situation.available, later)
+
+    def advance(self, situation: Situation, arm: Array) -> _State:
+        (made, overlap, anchor), context = situation.state, situation.context
+        if not context.size:
+            return _State(made + 1, overlap, anchor)
+        here, there = (situation.belief.scores(at) for at in (context, anchor if context.ndim == 2 else anchor[0]))
+        total, count = _squared_correlations(here, there, situation.available, arm)
+        rate = jnp.where((made > 0) & (count > 0), 1 / jnp.minimum(made + 1, _OVERLAP_MEMORY), 0)
+        overlap += rate * (total / jnp.maximum(count, 1) - overlap)
+        return _State(made + 1, overlap, jnp.where(made % _ANCHOR_ROUNDS == 0, context, anchor))
+
+
+def worth_of_arms(belief: Belief, context: Context, available: Bool[Array, " arms"], later: Array) -> PerArm:
+    """Each arm's reward plus the value of what it teaches, when that can be used in `later` more rounds."""
+    gaps = gaps_to_leader(belief, context, available)
+    worth = gaps.at_leader(gaps.reward) + gaps.mean
+    if gaps.scores.own.size:
+        own_sd = jnp.abs(gaps.slope) * gaps.own_variance / jnp.maximum(gaps.scores.sd, TINY)
+        worth += own_sd * bonus(pulls_seen(gaps.scores), 1 + _INDEX_SHARE * later, discounted=False)
+    if gaps.scores.shared.size:
+        worth += _knowledge_gradient(gaps, available, later)
+    return worth
+
+
+def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Array) -> PerArm:
+    """The gain, for each pull of a block of k, from what the block teaches about the parameters that arms share.
+
+    The block moves gap j with sd σ = |cov(gap j, score)| / √(var(score) + noise / k), which gains σ ψ(gap / σ) in
+    every later round. An arm is credited with its own gap or the strongest rival's, and the leader with any.
+    """
+    scores, loadings, seen = gaps.scores, gaps.shared, pulls_seen(gaps.scores)
+    pulls = jnp.clip(jnp.minimum(_BLOCK + _BLOCK_GROWTH * seen, _LONGEST_BLOCK * later), 1)
+    scale = 1 / jnp.maximum(scores.sd * jnp.sqrt(1 + seen / pulls), TINY)
+
+    def gain(gap: Array, covariance: PerArm, scale: Array) -> PerArm:
+        moved = jnp.maximum(jnp.abs(covariance) * scale, TINY)
+        return moved * expected_gain(jnp.maximum(gap / moved, -30))
+
+    rivals, repeats = available & ~gaps.leader, _GRADIENT_SHARE * later / pulls
+    direct = gain(gaps.mean, jnp.sum(loadings * scores.shared, -1), scale)
+    free = gain(gaps.mean, jnp.sum(loadings * gaps.at_leader(scores.shared.T), -1), gaps.at_leader(scale))
+    rival = first(best_arms(gaps.mean + repeats * direct, rivals))
+    covariance = jnp.sum(jnp.sum(jnp.where(rival[:, None], loadings, 0), 0) * scores.shared, -1)
+    indirect = gain(jnp.sum(jnp.where(rival, gaps.mean, 0)), covariance, scale)
+    return repeats * jnp.where(gaps.leader, jnp.max(jnp.where(rivals, free, 0)), jnp.maximum(direct, indirect))
+
+
+def _squared_correlations(here: Scores, there: Scores, available: Array, arm: Array) -> tuple[Array, Array]:
+    """The sum of corr²(gap here, gap there) over the other arms' gaps to `arm`, and the number of its terms."""
+
+    def covariance(one: Scores, other: Scores) -> PerArm:
+        own = jnp.sum(one.own * other.own, -1)
+        return jnp.sum((one.shared - one.shared[arm]) * (other.shared - other.shared[arm]), -1) + own + own[arm]
+
+    variances = covariance(here, here) * covariance(there, there)
+    counted = available & (jnp.arange(available.size) != arm) & (variances > 0) & jnp.isfinite(variances)
+    return jnp.sum(jnp.where(counted, covariance(here, there) ** 2 / variances, 0)), counted.sum()
