@@ -20,7 +20,6 @@ from bayesbandits.planners.gaps import TINY, Gaps, gaps_to_leader
 
 # Before any online training, the logit of the share that carries over: nearly all of it.
 _HOPEFUL = 3.0
-RIVALRY = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +49,7 @@ class PerArmForm(ValueForm):
         belief, context, available, *_ = outlook.situation
         gaps = gaps_to_leader(belief, context, available)
         sd, seen = _sides(gaps)
-        later = (outlook.rounds - 1) * RIVALRY
+        later = outlook.rounds - 1
         if outlook.networks.correction is not None:
             share = _carried_share(outlook, _pulls_seen(gaps.scores), context)
             later *= jnp.stack([share, jnp.full_like(share, gaps.at_leader(share))])

@@ -164,16 +164,18 @@ class DeepValueIteration(HorizonPlanner):
         if state.learner is None:
             return state
         made, stored, due = state.counts
-        keep, train = jax.random.split(jax.random.fold_in(make_key(self.seed), stored))
-        row = form.transition(outlook, arm, outcome, keep).astype(jnp.float32)
+        keep, train = jax.random.split(make_key(self.seed))
+        row = form.transition(outlook, arm, outcome, jax.random.fold_in(keep, stored)).astype(jnp.float32)
         replay, stored = jax.lax.dynamic_update_index_in_dim(state.replay, row, stored % self.replay, 0), stored + 1
 
         def residuals(learner: Learner, rows: Array, key: PRNGKeyArray) -> Array:
             return form.online_residuals(self._outlook(situation, learner)[1], rows, key)
 
         def step(carried: tuple[Array, Array]) -> tuple[Array, Array]:
-            learner = self._phase(situation.plan).step(carried[0], replay, stored, train, residuals)
-            return learner, stored + form.interval(stored)
+            # `now` equals `stored`. Work that read `stored` would be hoisted out of the loop, into every round.
+            learner, now = carried
+            learner = self._phase(situation.plan).step(learner, replay, now, jax.random.fold_in(train, now), residuals)
+            return learner, now + form.interval(now)
 
         # Under vmap a cond would train in every round, where a loop runs only when it is due.
         learner, due = jax.lax.while_loop(lambda carried: carried[1] <= stored, step, (state.learner, due))
