@@ -39,16 +39,13 @@ def logged(
     policy: Any, contexts: Any, arms: Any, rewards: Any, propensities: Any, available: Any, labels: Any
 ) -> Logged:
     """Check everything cheap first, and only then ask an agent for its probabilities."""
-    reward, propensity = _numbers(rewards, "reward"), _numbers(propensities, "propensity")
+    reward, propensity = _numbers(rewards, "reward"), checked_propensities(propensities)
     count = len(cells.as_column(arms, "arms"))
     if not count == len(reward) == len(propensity) or not count:
         raise ValueError(
             f"got {count} arms, {len(reward)} rewards and {len(propensity)} propensities; "
             "pass one of each for every row, and at least one row"
         )
-    for row in np.flatnonzero((propensity <= 0) | (propensity > 1 + 1e-9))[:1]:
-        problem = f"{propensity[row]:g} cannot be the chance of an arm that was played; it must be above 0, at most 1"
-        raise BadCell(int(row), "propensity", problem)
     is_agent = isinstance(policy, Chooser)
     if is_agent:
         if labels is not None:
@@ -68,6 +65,15 @@ def logged(
         raise BadCell(int(row), "policy", "it may play an arm that was not available; give that arm probability 0")
     seen = is_agent and _was_learned(policy, arms, encoded, arm, reward)
     return Logged(chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen)
+
+
+def checked_propensities(given: Any) -> np.ndarray:
+    """Propensities as an array; an error names the first row with an impossible one."""
+    propensity = _numbers(given, "propensity")
+    for row in np.flatnonzero((propensity <= 0) | (propensity > 1 + 1e-9))[:1]:
+        problem = f"{propensity[row]:g} cannot be the chance of an arm that was played; it must be above 0, at most 1"
+        raise BadCell(int(row), "propensity", problem)
+    return propensity
 
 
 def _numbers(given: Any, name: str) -> np.ndarray:

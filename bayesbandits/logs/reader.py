@@ -77,7 +77,7 @@ class Log:
     @functools.cached_property
     def arms(self) -> list[Any]:
         """The sorted labels of the arms that were played: numbers if all are, and otherwise names as typed."""
-        return self._survey.tallies[self.arm].arms(self.arm, self.spelling, self._is_categorical(self.arm))
+        return self._survey.tallies[self.arm].arms(self.arm, self.spelling, self.is_categorical(self.arm))
 
     @property
     def spelling(self) -> Spelling:
@@ -88,7 +88,7 @@ class Log:
     def context(self) -> Schema:
         """The context's columns with their scales and categories, to pass as a model's `context`."""
         names = [name for name in self._candidates if name not in self.left_out]
-        columns = tuple(self._survey.tallies[name].column(name, self._is_categorical(name)) for name in names)
+        columns = tuple(self._survey.tallies[name].column(name, self.is_categorical(name)) for name in names)
         return Schema(len(columns), columns)
 
     @functools.cached_property
@@ -97,9 +97,9 @@ class Log:
         if self.context_names is not None:
             return {}
         reasons = {
-            name: self._survey.tallies[name].role() if name in self._candidates else role_by_name(name)
+            name: self._survey.tallies[name].role() if name in self._candidates else self._role(name)
             for name in self._others
-            if not self._is_categorical(name)
+            if not self.is_categorical(name)
         }
         return {name: reason for name, reason in reasons.items() if reason}
 
@@ -131,8 +131,13 @@ class Log:
     def _titles(self, names: Sequence[str]) -> set[str]:
         return {self.source.header[at] for at in positions(self.source.header, names, self.source.name).values()}
 
-    def _is_categorical(self, name: str) -> bool:
+    def is_categorical(self, name: str) -> bool:
+        """Whether this column was declared to hold names."""
         return self._titles([name]) <= self._titles(self.categorical)
+
+    def _role(self, name: str) -> str | None:
+        is_ledger = {"id", "propensity", "status", "available"} <= set(self.source.header)
+        return "the ledger's own" if is_ledger and name in ("status", "available") else role_by_name(name)
 
     @functools.cached_property
     def _others(self) -> list[str]:
@@ -143,7 +148,7 @@ class Log:
     def _candidates(self) -> Sequence[str]:
         if self.context_names is not None:
             return self.context_names
-        return [name for name in self._others if self._is_categorical(name) or not role_by_name(name)]
+        return [name for name in self._others if self.is_categorical(name) or not self._role(name)]
 
     @functools.cached_property
     def _survey(self) -> Survey:

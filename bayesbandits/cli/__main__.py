@@ -1,0 +1,3 @@
+from bayesbandits.cli import main
+
+main()

@@ -1,0 +1,67 @@
+"""`choose` and `observe`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bayesbandits.agent.agent import Agent
+from bayesbandits.cli import inputs, output, states
+from bayesbandits.cli.settings import Reading
+from bayesbandits.logs.chunks import Chunk, positions
+from bayesbandits.logs.spelling import Spelling, loosely, tidy
+from bayesbandits.tables import cells
+
+
+def choose(
+    agent: Agent, path: str | None, pairs: Sequence[str], count: int, available: Sequence[str], reading: Reading
+) -> dict[str, Any]:
+    """One decision for each row of a file, or `count` of them in the context that `NAME=VALUE` pairs give."""
+    names, spelling = states.context_names(agent), Spelling(reading.decimal, reading.missing)
+    if path is not None and (pairs or count != 1):
+        raise ValueError("a file gives one decision for each row; leave --context and --count out")
+    if not names and (path is not None or pairs):
+        raise ValueError("this agent has no context; pass only --count, for the number of decisions")
+    if path is not None:
+        with inputs.source(path, names, reading) as source:
+            chunks = list(source.chunks(names))
+    else:
+        chunks = [_typed(pairs, names, count, spelling)] if names else []
+    contexts = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
+    if contexts is None:
+        return {"id": [], "arm": [], "propensity": []}
+    for column in agent.model.schema.columns:
+        if column.levels and (unseen := sorted(set(contexts[column.name]) - {*column.levels, ""})):
+            output.note(f"Warning: {cells.listed(unseen)} in {column.name!r} is new, and has no effect of its own.")
+    offered = spelling.matching([tidy(text) for text in available], agent.arms) or None
+    decisions = agent.choose_many(contexts, available=offered)
+    return {"id": decisions.id, "arm": decisions.arm, "propensity": decisions.propensity}
+
+
+def observe(agent: Agent, id_or_path: str, outcome: str | None, reading: Reading) -> int:
+    """Pass on one outcome, or a file of them, and return their number."""
+    if outcome is not None:
+        agent.observe(id_or_path, Spelling(reading.decimal).number(tidy(outcome), "pass the outcome as one"))
+        return 1
+    if id_or_path != "-" and not Path(id_or_path).exists():
+        raise ValueError(f"there is no file {id_or_path}; pass an id and its outcome, or a file with those columns")
+    with inputs.source(id_or_path, ["id"], reading) as source:
+        name = "outcome" if "outcome" in map(loosely, source.header) else states.outcome_name(agent)
+        chunks = list(source.chunks(["id", name]))
+    ids = [text for chunk in chunks for text in chunk.texts("id")]
+    outcomes = inputs.joined([chunk.numbers(name) for chunk in chunks])
+    if ids:
+        with inputs.located(chunks, np.arange(len(ids)), outcome=name):
+            agent.observe(ids, outcomes)
+    return len(ids)
+
+
+def _typed(pairs: Sequence[str], names: Sequence[str], count: int, spelling: Spelling) -> Chunk:
+    if not pairs or not all("=" in pair for pair in pairs):
+        example = ",".join(f"{name}=..." for name in names)
+        raise ValueError(f"this agent needs a context; pass a file, or --context {example!r}")
+    header, _, values = zip(*(pair.partition("=") for pair in pairs), strict=True)
+    places = positions([tidy(title) for title in header], names, "--context")
+    columns = {name: np.full(count, values[at], object) for name, at in places.items()}
+    return Chunk(columns, spelling, "--context", 0, count)

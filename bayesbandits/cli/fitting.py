@@ -1,0 +1,83 @@
+"""`fit`: from a log to an agent's file."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bayesbandits.agent.agent import Agent
+from bayesbandits.cli import declaring, inputs, output, states
+from bayesbandits.cli.settings import Declared, Reading, Roles
+from bayesbandits.logs.extras import require
+from bayesbandits.logs.learning import learn_from_log
+from bayesbandits.logs.reader import Log
+from bayesbandits.tables import cells
+
+
+def fit(
+    path: str,
+    roles: Roles,
+    reading: Reading,
+    declared: Declared,
+    state: Path,
+    *,
+    update: bool,
+    overwrite: bool,
+    scheduler: str | None,
+) -> None:
+    """Learn from the log, store the agent, and print what was used."""
+    if not state.absolute().parent.is_dir() or state.is_dir():
+        raise ValueError(f"{state} cannot be written; pass --state a file in a folder that exists")
+    with contextlib.ExitStack() as stack:
+        client: Any = scheduler and stack.enter_context(require("distributed", "dask", "--scheduler").Client(scheduler))
+        log = dataclasses.replace(stack.enter_context(opened_log(path, roles, reading, declared)), client=client)
+        if update:
+            agent = stack.enter_context(states.opened(state, declared))
+            log = for_agent(log, agent)
+        else:
+            agent = new_agent(log, declared)
+        count = learn_from_log(agent, log)
+        if not update:
+            agent.save(state, overwrite=overwrite)
+    print(f"Learned from {output.counted(count, 'row')}.", *described(agent), sep="\n")
+
+
+@contextlib.contextmanager
+def opened_log(
+    path: str, roles: Roles, reading: Reading, declared: Declared, named: Sequence[str] = ()
+) -> Iterator[Log]:
+    """The log, where the columns `named` have some other role than context."""
+    wanted = [roles.arm, roles.outcome, *(roles.context or ()), *roles.categorical, *named]
+    with inputs.source(path, wanted, reading) as source:
+        payoff = declaring.payoff_column(declared, source.header)
+        context = () if roles.context is None and (declared.model or "").lower() == "bernoulli" else roles.context
+        reserved = (*named, *filter(None, [payoff]))
+        yield Log(source, roles.arm, roles.outcome, context, roles.categorical, reserved=reserved)
+
+
+def new_agent(log: Log, declared: Declared) -> Agent:
+    """An agent that has learned nothing yet, built for this log."""
+    planner = declaring.planner(declared.planner)
+    with output.working("Reading the log's columns"):
+        model = declaring.model(declared, log)
+    agent = Agent(model, planner)
+    states.remember(agent, declared, log)
+    if left_out := [f"{name} ({reason})" for name, reason in log.left_out.items() if name not in model.schema.names]:
+        output.note(f"Left out of the context: {', '.join(left_out)}. To choose the columns, pass --context.")
+    return agent
+
+
+def for_agent(log: Log, agent: Agent) -> Log:
+    """The log, with the context that an existing agent was built for."""
+    return log if log.context_names is not None else dataclasses.replace(log, context_names=states.context_names(agent))
+
+
+def described(agent: Agent) -> list[str]:
+    """A line each for the arms, the payoffs, the context and the planner."""
+    model, live = agent.model, [at for at, label in enumerate(agent.model.arms.labels) if label is not None]
+    levels = [column.levels for column in model.schema.columns] or [None] * model.schema.width
+    kinds = ["number" if known is None else output.counted(len(known), "level") for known in levels]
+    context = ", ".join(f"{name} ({kind})" for name, kind in zip(states.context_names(agent), kinds, strict=True))
+    payoffs = [f"Payoffs: {cells.listed(model.arms.table[live, 1].tolist())}"] if model.arms.has_payoff else []
+    return [f"Arms: {cells.listed(agent.arms)}", *payoffs, f"Context: {context or 'none'}", f"Planner: {agent.planner}"]

@@ -1,0 +1,57 @@
+"""Results go to standard output; notes, progress and errors go to standard error."""
+
+import contextlib
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+def note(message: str) -> None:
+    """Tell the user something that is no result."""
+    print(message, file=sys.stderr)
+
+
+@contextlib.contextmanager
+def working(message: str) -> Iterator[None]:
+    """Show a spinner, in a terminal only."""
+    with Console(stderr=True).status(Text(message)):
+        yield
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 row` or `1,200 rows`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(columns: Mapping[Any, Sequence[Any]], format: str) -> None:
+    """Print columns as CSV, or as one JSON object for each row."""
+    rows = zip(*(map(_plain, column) for column in columns.values()), strict=True)
+    if format == "json":
+        for row in rows:
+            finite = (None if isinstance(cell, float) and math.isinf(cell) else cell for cell in row)
+            print(json.dumps(dict(zip(columns, finite, strict=True)), ensure_ascii=False, default=str))
+    else:
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(_inert, columns))
+        writer.writerows(map(_inert, row) for row in rows)
+
+
+def _plain(cell: Any) -> Any:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    return None if cell != cell else cell
+
+
+def _inert(cell: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which the log reader takes off again."""
+    if isinstance(cell, list | tuple):
+        return json.dumps(cell, ensure_ascii=False)
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -1,0 +1,39 @@
+"""`summary`: the posterior as a table."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from bayesbandits.agent.agent import Agent
+from bayesbandits.diagnostics.labelled import element_names
+
+_DRAWS = 4000
+_FEWEST_DRAWS = 500
+_MOST_NUMBERS = 20_000_000
+
+
+def summary(agent: Agent) -> dict[str, list[Any]]:
+    """The agent's posterior, from draws with a fixed seed."""
+    size = len(agent.arms) * (len(agent.model.schema.feature_names) + 1)
+    draws = int(np.clip(_MOST_NUMBERS // size, _FEWEST_DRAWS, _DRAWS))
+    return table(agent.to_arviz(draws=draws, groups=[]).posterior)
+
+
+def table(posterior: xr.Dataset) -> dict[str, list[Any]]:
+    """Each scalar's mean, sd and 5% and 95% quantiles, to the digits that its sd makes worth showing."""
+    rows = []
+    for site in posterior.data_vars.values():
+        draws = site.values.reshape(site.sizes["chain"] * site.sizes["draw"], -1)
+        figures = np.column_stack([draws.mean(0), draws.std(0, ddof=1), *np.quantile(draws, [0.05, 0.95], axis=0)])
+        for name, row in zip(element_names(site.isel(chain=0, draw=0)), figures.tolist(), strict=True):
+            rows.append([name, *(_rounded(figure, row[1]) for figure in row)])
+    return {name: [row[at] for row in rows] for at, name in enumerate(("parameter", "mean", "sd", "q05", "q95"))}
+
+
+def _rounded(figure: float, sd: float) -> float:
+    """Four significant digits, and more for a figure far larger than its sd."""
+    ratio = abs(figure) / sd if sd > 0 else 1.0
+    digits = min(3 + math.ceil(math.log10(ratio)), 12) if 10 < ratio < math.inf else 4
+    return float(f"{figure:.{digits}g}")

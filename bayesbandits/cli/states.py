@@ -1,0 +1,64 @@
+"""Agents' files, with what the command line keeps in them."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bayesbandits.agent import storage
+from bayesbandits.agent.agent import Agent
+from bayesbandits.cli import declaring
+from bayesbandits.cli.settings import Declared
+from bayesbandits.logs.reader import Log
+
+_KEY = "command_line"
+
+
+def load(path: Path, declared: Declared) -> Agent:
+    """A snapshot of the agent."""
+    return Agent.load(path, *_passed_again(path, declared))
+
+
+@contextlib.contextmanager
+def opened(path: Path, declared: Declared) -> Iterator[Agent]:
+    """The agent, storing all that it does, and safe beside other processes."""
+    with contextlib.closing(Agent.open(path, *_passed_again(path, declared))) as agent:
+        yield agent
+
+
+def remember(agent: Agent, declared: Declared, log: Log) -> None:
+    """Keep what later commands need: the log's columns, and how to build a custom model again."""
+    notes: dict[str, Any] = {"outcome": log.outcome, "context": list(log.layout(agent.model).context)}
+    if declaring.is_custom(declared.model):
+        notes |= {"model": declared.model, "arms": agent.model.arms.to_data(), "schema": agent.model.schema.to_data()}
+    if declaring.is_custom(declared.planner):
+        notes["planner"] = declared.planner
+    agent.notes[_KEY] = notes
+
+
+def context_names(agent: Agent) -> tuple[str, ...]:
+    """The columns that hold the context. A vector has `x0`, `x1` and so on, unless `fit` named its entries."""
+    return tuple(agent.notes.get(_KEY, {}).get("context") or map(str, agent.model.schema.names))
+
+
+def outcome_name(agent: Agent) -> str:
+    """The column that held the outcomes."""
+    return agent.notes.get(_KEY, {}).get("outcome", "outcome")
+
+
+def _passed_again(path: Path, declared: Declared) -> tuple[Any, Any]:
+    if not path.is_file():
+        raise ValueError(f"there is no agent's file {path}; make one with `bayesbandits fit`")
+    if declared.arms or declared.payoff:
+        raise ValueError(f"the agent in {path} has its own arms; leave --arms and --payoff out")
+    notes = storage.read_notes(path).get(_KEY, {})
+    for option, spec in (("model", declared.model), ("planner", declared.planner)):
+        # The stored name is only shown: running it would let a file choose what code runs.
+        if option in notes and spec is None:
+            raise ValueError(
+                f"{path} has a custom {option}, and holds no code; pass --{option} {notes[option]!r} again"
+            )
+    if declared.model is not None and not declaring.is_custom(declared.model):
+        raise ValueError(f"the agent in {path} has its own model; pass --model only for a custom one, as FILE.py:NAME")
+    model = declared.model and declaring.stored_model(declared.model, notes if "arms" in notes else None)
+    return model, declaring.planner(declared.planner)
