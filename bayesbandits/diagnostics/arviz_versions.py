@@ -10,8 +10,8 @@ import xarray as xr
 from jaxtyping import Float
 
 
-def _arviz() -> ModuleType:
-    # Imported on first use, because it takes seconds. Version 0.23 announces 1.x, which this module handles.
+def import_arviz() -> ModuleType:
+    """ArviZ, imported on first use because that takes seconds, without version 0.23's notice about 1.x."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)
         import arviz
@@ -20,7 +20,7 @@ def _arviz() -> ModuleType:
 
 def inference_data(groups: Mapping[str, xr.Dataset]) -> Any:
     """The container that the installed ArviZ takes: `InferenceData` before 1.0, and `xarray.DataTree` since."""
-    arviz = _arviz()
+    arviz = import_arviz()
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**groups)
     return xr.DataTree.from_dict(groups)
@@ -28,7 +28,7 @@ def inference_data(groups: Mapping[str, xr.Dataset]) -> Any:
 
 def pareto_smoothed(log_ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.ndarray, " draws"], float]:
     """Normalised Pareto-smoothed importance weights, and the shape k of the ratios' tail."""
-    arviz = _arviz()
+    arviz = import_arviz()
     with np.errstate(all="ignore"):
         if arviz.__version__.startswith("0."):
             log_weights, k = arviz.psislw(log_ratios)

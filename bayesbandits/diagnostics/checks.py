@@ -1,11 +1,13 @@
 """`diagnose`: can the approximation and the model be trusted, and has every arm had its chance?"""
 
+from typing import Protocol, runtime_checkable
+
 import jax
 import numpy as np
 import xarray as xr
 
 from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Belief, Moments, Rows
 from bayesbandits.diagnostics import fit, outcomes, rewards
 from bayesbandits.diagnostics.approximation import check_approximation
 from bayesbandits.diagnostics.labelled import arm_coordinate
@@ -17,6 +19,13 @@ from bayesbandits.tables import cells
 
 _FIGURES = ("pareto_k", "mean_shift", "coverage", "dispersion")
 _FEW_PULLS = 10
+
+
+@runtime_checkable
+class Forecaster(Protocol):
+    """A belief that keeps what it forecast for each row, as a neural one does."""
+
+    def forecasts(self) -> tuple[Rows, Moments]: ...
 
 
 @in_float64
@@ -40,7 +49,11 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
         findings |= fit.check_model(model, values, sample, copy_key) if enough else unchecked
         draws = rewards.rewards_from_sites(model, values, contexts)
     else:
-        findings = fit.check_belief(model, belief, sample) if enough else {"calibration": too_few}
+        findings = {"calibration": too_few}
+        if not isinstance(belief, Forecaster):
+            findings["calibration"] = Finding("skipped", "This belief keeps no forecasts to check.")
+        elif enough:
+            findings["calibration"] = fit.check_forecasts(model, *belief.forecasts())
         draws = rewards.rewards_from_belief(model, belief, draw_key, fit.DRAWS, contexts)
     findings["exploration"] = _check_exploration(model, rows, rewards.chance_of_best(draws), history.complete)
     diagnosis = Diagnosis.of(findings, dict.fromkeys(_FIGURES, np.nan))
@@ -63,7 +76,8 @@ def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complet
         likeliest_first = np.flatnonzero(which)[np.argsort(-chance[which], kind="stable")]
         low, high = pulls[which].min(), pulls[which].max()
         counts = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-        return f"{'arms' if which.sum() > 1 else 'arm'} {cells.listed(labels[likeliest_first].tolist(), 6)} ({counts} {rows_meant})"
+        noun = "arms" if which.sum() > 1 else "arm"
+        return f"{noun} {cells.listed(labels[likeliest_first].tolist(), 6)} ({counts} {rows_meant})"
 
     if promising.any():
         finding = f"Hardly explored, yet best with probability {chance[promising].sum():.2g}: {named(promising)}."

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Moments, Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.diagnostics.outcomes import Values
@@ -16,7 +15,6 @@ from bayesbandits.diagnostics.rewards import count_parameters, pulled_arms
 from bayesbandits.diagnostics.verdict import Finding
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
-from bayesbandits.numerics import padded_size
 
 DRAWS = 200
 MIN_ROWS = 8
@@ -61,14 +59,17 @@ def check_model(model: Model, values: Values, rows: Rows, key: PRNGKeyArray) -> 
     return {"calibration": _calibration(model, forecasts, shape), "dispersion": dispersion}
 
 
-def check_belief(model: BaseModel, belief: Belief, rows: Rows) -> dict[str, Finding]:
-    """Calibration through the `Belief` protocol alone, which gives an outcome's mean and sd."""
-    padded = rows.padded(padded_size(len(rows.arm)))
-    mean, sd = np.asarray(_predicted(belief, padded.context, padded.arm))[:, : len(rows.arm)]
+def check_forecasts(model: BaseModel, rows: Rows, forecasts: Moments) -> Finding:
+    """Calibration from the mean and sd that were forecast for each row before it was learned.
+
+    The earlier half of the rows is left out, since it was forecast by a belief that knew much less.
+    """
+    later = np.arange(len(rows.arm))[len(rows.arm) // 2 :][-MAX_ROWS:]
+    rows, (mean, sd) = rows.take(later), (np.asarray(part, float)[later] for part in forecasts)
     shape = None
     if not _is_binary(rows.outcome):
-        shape = _shape(special.ndtr((rows.outcome - mean) / sd), rows.weight, in_sample_slack=0.1)
-    return {"calibration": _calibration(model, _Forecasts(rows, mean, sd**2), shape)}
+        shape = _shape(special.ndtr((rows.outcome - mean) / sd), rows.weight, in_sample_slack=0)
+    return _calibration(model, _Forecasts(rows, mean, sd**2), shape)
 
 
 _BINARY = Finding("skipped", "A yes-or-no outcome has no spread apart from its mean.")
@@ -76,14 +77,6 @@ _BINARY = Finding("skipped", "A yes-or-no outcome has no spread apart from its m
 
 def _is_binary(outcome: np.ndarray) -> bool:
     return bool(np.all((outcome == 0) | (outcome == 1)))
-
-
-@jax.jit
-def _predicted(belief: Belief, contexts: Array, arms: Array) -> Float[Array, "2 rows"]:
-    def one_row(row: tuple[Array, Array]) -> Array:
-        return jax.numpy.stack(belief.predict(row[0])[1])[:, row[1]]
-
-    return jax.lax.map(one_row, (contexts, arms), batch_size=64).T
 
 
 def _calibration(model: BaseModel, forecasts: _Forecasts, shape: Finding | None) -> Finding:

@@ -59,7 +59,7 @@ def simulated_path(
     if not 0 <= run < result.sizes["run"]:
         raise ValueError(f"run is {run}; pass a number from 0 to {result.sizes['run'] - 1}")
     played = result.sel(planner=names[0] if planner is None else planner).isel(run=run)
-    arm = played["arm"].values
+    arm = played["position"].values.astype(int)
     contexts = played["context"].values[:, : model.schema.width] if model.schema.width else np.empty((len(arm), 0))
     rows = Rows(contexts, arm, model.arms.table[arm, 0], played["outcome"].values, np.ones(len(arm)))
     return _replay(model, model.prior(), rows, 0, context, points, seed)

@@ -56,39 +56,39 @@ def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[
     return figure
 
 
-def expected_rewards(source: Learner | xr.Dataset, context: Any = None) -> Figure:
+def expected_rewards(source: Learner | xr.Dataset, context: Any = None, ax: Axes | None = None) -> Axes:
     """Each arm's expected reward with its 90% interval, at `context` or averaged over recent contexts."""
     summary = _latest(source, context)
     shown = _leading(summary["expected_reward"].sel(statistic="upper"), _MAX_ROWS)
     lower, median, upper = summary["expected_reward"].isel(arm=shown).sel(statistic=["lower", "median", "upper"])
-    figure, axes = _arm_rows(summary, shown)
+    axes = _arm_rows(summary, shown, ax)
     axes.hlines(range(len(shown)), lower, upper, linewidth=2)
     axes.plot(median, range(len(shown)), "o")
     axes.set(xlabel="expected reward (median and 90% interval)")
-    return figure
+    return axes
 
 
-def probability_best(source: Learner | xr.Dataset, context: Any = None) -> Figure:
+def probability_best(source: Learner | xr.Dataset, context: Any = None, ax: Axes | None = None) -> Axes:
     """Each arm's probability of having the highest expected reward: now for an agent, and over time for a path.
 
     It is at `context`, or else averaged over recent contexts.
     """
     if isinstance(source, xr.Dataset):
-        return _stacked(_path(source, context)["probability_best"], "probability of being best")
+        return _stacked(_path(source, context)["probability_best"], "probability of being best", ax)
     summary = _latest(source, context)
     shown = _leading(summary["probability_best"], _MAX_ROWS)
     chances = summary["probability_best"].values[shown]
-    figure, axes = _arm_rows(summary, shown)
+    axes = _arm_rows(summary, shown, ax)
     axes.bar_label(axes.barh(range(len(shown)), chances), [f"{chance:.1%}" for chance in chances], padding=3)
     axes.set(xlabel="probability of being best", xlim=(0, 1.15 * chances.max()))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return figure
+    return axes
 
 
-def pull_shares(source: Learner | xr.Dataset) -> Figure:
+def pull_shares(source: Learner | xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each arm's share of all pulls so far, against the number of outcomes."""
     pulls = source["pulls"] if isinstance(source, xr.Dataset) else pulls_over_time(source.model, source.history)
-    return _stacked(pulls / pulls.sum("arm").clip(min=1), "share of pulls so far")
+    return _stacked(pulls / pulls.sum("arm").clip(min=1), "share of pulls so far", ax)
 
 
 def _path(source: Learner | xr.Dataset, context: Any) -> xr.Dataset:
@@ -120,13 +120,13 @@ def _text(label: Any) -> str:
     return str(label).replace("$", r"\$")
 
 
-def _arm_rows(summary: xr.Dataset, shown: np.ndarray) -> tuple[Figure, Axes]:
-    figure, axes = plt.subplots(figsize=(6.4, 1.3 + 0.28 * len(shown)), layout="constrained")
+def _arm_rows(summary: xr.Dataset, shown: np.ndarray, ax: Axes | None) -> Axes:
+    axes = ax or plt.subplots(figsize=(6.4, 1.3 + 0.28 * len(shown)), layout="constrained")[1]
     axes.set_yticks(range(len(shown)), [_text(label) for label in summary["arm"].values[shown]])
     some = f" (the leading {len(shown)} of {summary.sizes['arm']:,})" if len(shown) < summary.sizes["arm"] else ""
     axes.set(ylim=(len(shown) - 0.4, -0.6), ylabel=f"arm{some}", axisbelow=True)
     axes.grid(axis="x", alpha=0.3)
-    return figure, axes
+    return axes
 
 
 def _draw_bands(axes: Axes, site: xr.DataArray) -> None:
@@ -149,17 +149,17 @@ def _draw_bands(axes: Axes, site: xr.DataArray) -> None:
         axes.legend(lines, map(_text, labels[: len(lines)]), fontsize="x-small", ncols=math.ceil(len(lines) / 5))
 
 
-def _stacked(shares: xr.DataArray, title: str) -> Figure:
+def _stacked(shares: xr.DataArray, title: str, ax: Axes | None) -> Axes:
     shown = _leading(shares.isel(round=-1), _MAX_LINES)
     layers = list(shares.transpose("arm", "round").values[shown])
     labels, colours = [_text(label) for label in shares["arm"].values[shown]], [f"C{i}" for i in range(len(shown))]
     if len(shown) < shares.sizes["arm"]:
         layers.append(shares.sum("arm").values - np.sum(layers, 0))
         labels, colours = [*labels, f"{shares.sizes['arm'] - len(shown):,} others"], [*colours, "0.88"]
-    figure, axes = plt.subplots(figsize=(7.2, 3.8), layout="constrained")
+    axes = ax or plt.subplots(figsize=(7.2, 3.8), layout="constrained")[1]
     areas = axes.stackplot(shares["round"].values, *layers, colors=colours, alpha=0.9)
     axes.legend(areas[::-1], labels[::-1], title="arm", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     axes.set(xlabel="outcomes", ylabel=title, ylim=(0, 1))
     axes.margins(x=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    return figure
+    return axes
