@@ -49,9 +49,9 @@ def pick(scores: PerArm, available: Array, key: PRNGKeyArray) -> Array:
 
 def act(planner: Planner, situation: Situation, key: PRNGKeyArray) -> tuple[Array, Any]:
     """Choose an arm. Returns its position, or `NO_ARM` after a numerical failure, and the planner's next state."""
-    explore, tie = jax.random.split(key)
+    explore, tie, onward = jax.random.split(key, 3)
     arm = pick(planner.scores(situation, explore), situation.available, tie)
-    return arm, planner.advance(situation, arm)
+    return arm, planner.advance(situation._replace(key=onward), arm)
 
 
 def observe(

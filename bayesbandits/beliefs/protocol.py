@@ -93,6 +93,11 @@ class Belief(abc.ABC):
 
     # Whether `update` is an approximation that `refit` improves from the history.
     relinearises: ClassVar[bool] = False
+    # What to tell users when `healthy` is false.
+    failure: ClassVar[str] = (
+        "the posterior is not finite; check that the model's likelihood is finite for these contexts and outcomes "
+        "(no log of zero, no overflow), or narrow its priors"
+    )
 
     def __init_subclass__(cls) -> None:
         # Users call beliefs directly too, outside any driver, where JAX would round them to float32.
@@ -142,6 +147,10 @@ class Belief(abc.ABC):
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
         """The log density of `outcome` for each arm, if its score were as given."""
         raise NotImplementedError(f"the outcomes of this {type(self).__name__} depend on more than one score")
+
+    def ranking(self, context: Context) -> Scores | None:
+        """A joint normal whose draws put the arms in the same order as `draw` does, where there is one."""
+        return None
 
     @property
     def exact_scores(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bayesbandits.arms import Arms
 from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.tables import Schema
+from bayesbandits.tables import BadCell, Schema
 
 
 class BaseModel(abc.ABC):
@@ -56,7 +56,7 @@ class BaseModel(abc.ABC):
         rows = Rows(context, position, value, outcome, np.ones(len(position)))
         for row in np.flatnonzero(~self.possible_outcomes(rows))[:1]:
             problem = self.outcome_problem(context[row], position[row], value[row], outcome[row])
-            raise ValueError(f"row {row}, column 'outcome': {outcome[row]:g} {problem}; correct or drop that row")
+            raise BadCell(int(row), "outcome", f"{outcome[row]:g} {problem}; correct or drop that row")
         return rows
 
 
@@ -71,5 +71,5 @@ def _outcome_column(outcomes: Any) -> np.ndarray:
             try:
                 float(cell)
             except (TypeError, ValueError):
-                raise ValueError(f"row {row}, column 'outcome': {cell!r} is not a number; correct or drop it") from None
+                raise BadCell(row, "outcome", f"{cell!r} is not a number; correct or drop it") from None
     return cells.astype(float, copy=False)

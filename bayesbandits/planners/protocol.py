@@ -1,6 +1,8 @@
 """What a planner is: frozen settings, a shared plan, and each agent's own state."""
 
 import dataclasses
+import math
+import numbers
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -22,6 +24,7 @@ class Situation(NamedTuple):
     available: Bool[Array, " arms"]
     plan: Any = None  # what `Planner.solve` returned
     state: Any = None  # what `Planner.start`, `advance` or `observe` returned last
+    key: Any = None  # for `advance`: a random key of this round's own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,13 @@ class Planner:
 
     # False promises that `scores` ignores its key, which makes propensities exact.
     randomised: ClassVar[bool] = True
+
+    def for_model(self, model: Any) -> "Planner":
+        """This planner with any settings that hold users' contexts or labels encoded for the model."""
+        return self
+
+    def check_context(self, plan: Any, context: Any, state: Any = None) -> None:
+        """Called in plain Python after a round in which no arm could be chosen. Raise `ValueError` to say why."""
 
     def solve(self, belief: Belief, width: int, progress: bool) -> Any:
         """Solve or train what agents on this belief can share, as a pytree; `width` is a context's length.
@@ -87,3 +97,14 @@ def share_of_best(scores: PerArm, available: Bool[Array, " arms"]) -> PerArm:
     """Equal chances for the available arms with the highest score."""
     best = best_arms(scores, available)
     return best / jnp.sum(best, dtype=float)
+
+
+def check_setting(planner: Planner, name: str, most: float = math.inf, optional: bool = True) -> None:
+    """Check that a planner's field is a finite number from zero to `most`, and store it as a plain float."""
+    value = getattr(planner, name)
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) <= min(most, 1e300)):
+        wanted = f"from 0 to {most:g}" if most < math.inf else "of 0 or more"
+        raise ValueError(f"{type(planner).__name__} got {name}={value!r}; pass a number {wanted}")
+    object.__setattr__(planner, name, float(value))

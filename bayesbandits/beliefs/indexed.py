@@ -1,0 +1,272 @@
+"""What planners ask of a normal belief about the parameters, conjugate or Laplace."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.stats
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayesbandits.beliefs.arrow import Block, Gaussian, Params, Precision, Quadratic, Scalar, times, transposed_times
+from bayesbandits.beliefs.likelihood import expansion
+from bayesbandits.beliefs.newton import root_and_inverse
+from bayesbandits.beliefs.parametric import Parametric
+from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Rows, Scores, standard_normal
+from bayesbandits.beliefs.structure import Design, Form, Hyper, Indices, Play, over_arms
+from bayesbandits.numerics import normal_quadrature, pytree
+
+Rule = tuple[np.ndarray, np.ndarray]  # nodes, shaped (nodes, dimensions), and their weights
+_SUCCESSORS = 8
+
+
+class Marginal(NamedTuple):
+    """One play's indices: mean + shared @ e + own @ e_arm, for standard normal e and e_arm."""
+
+    design: Design
+    through: Float[Array, "indices shared"]  # their slope in the shared parameters, counting the arm's block
+    mean: Indices
+    shared: Float[Array, "indices shared"]
+    own: Float[Array, "indices own"]
+
+    @property
+    def covariance(self) -> Float[Array, "indices indices"]:
+        return _gram(self.shared) + _gram(self.own)
+
+
+@pytree
+class Indexed(Parametric):
+    """A normal over the unconstrained parameters, which makes each play's indices normal too.
+
+    With one index behind the reward, that index is the score. With more, the reward itself is.
+    """
+
+    gaussian: Gaussian
+    hyper: Hyper
+    seen: Scalar  # the total weight of the rows learned
+
+    def moments(self, context: Context) -> Moments:
+        return self._per_arm(context, lambda play, marginal: self._reward_moments(play, marginal, fine=False))
+
+    def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
+        count, shared = max(self.structure.reward_indices, 1), self.gaussian.shared.size
+        noise = scale * standard_normal(key, shared + self.n_arms * count)
+        move = times(self.gaussian.root, noise[:shared])
+
+        def one(play: Play, marginal: Marginal, noise: Array) -> Scalar:
+            own = times(root_and_inverse(_gram(marginal.own[:count]))[0], noise)
+            return self._reward_near(play, marginal)(times(marginal.through[:count], move) + own)
+
+        return self._per_arm(context, one, noise[shared:].reshape(-1, count))
+
+    def scores(self, context: Context) -> Scores:
+        return self._per_arm(context, self._score)
+
+    def rewards(self, context: Context, scores: PerArm) -> PerArm:
+        if not self.exact_scores:
+            return scores
+
+        def one(play: Play, score: Array) -> Scalar:
+            return self.structure.reward(self.hyper, jnp.full(self.structure.indices, score), play)
+
+        return over_arms(one, self.arms, context, jnp.asarray(scores, float))
+
+    def ranking(self, context: Context) -> Scores | None:
+        if self.structure.ranked_by_index:
+            return self.scores(context)
+        if not self.exact_scores or self.structure.reward_form > Form.AFFINE:
+            return None
+        mean, shared, own, noise = self.scores(context)
+        mean, slope = jax.jvp(lambda scores: self.rewards(context, scores), (mean,), (jnp.ones_like(mean),))
+        return Scores(mean, slope[:, None] * shared, slope[:, None] * own, slope**2 * noise)
+
+    def successors(self, context: Context, arm: Array, pulls: float = 1.0) -> tuple[Self, Float[Array, " nodes"]]:
+        context, arm = jnp.asarray(context, float), jnp.asarray(arm)
+        play = Play(context if context.ndim == 1 else context[arm], arm, jnp.asarray(self.arms)[arm])
+        marginal = self._marginal(play, self.gaussian.block(arm))
+        signal, variance = self._signal(play, marginal)
+        direction = [transposed_times(part, signal) for part in marginal.design[1:]]
+        weight = pulls / variance
+        spread = jnp.sqrt(weight * (1 + weight * jnp.sum(signal * times(marginal.covariance, signal))))
+
+        def after(node: Array) -> Self:
+            return self.replace(gaussian=self.gaussian.tilted(arm, direction[0], direction[1], spread * node, weight))
+
+        nodes, weights = normal_quadrature(_SUCCESSORS)
+        return jax.vmap(after)(nodes), jnp.asarray(weights)
+
+    def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
+        if self.structure.indices > 1:
+            return super().log_likelihood(context, scores, outcome)
+
+        def one(play: Play, score: Array) -> Scalar:
+            return self.structure.outcome(self.hyper, score[None], play).log_prob(outcome).reshape(())
+
+        return over_arms(one, self.arms, context, jnp.asarray(scores, float))
+
+    @property
+    def exact_scores(self) -> bool:
+        return self.structure.reward_indices <= 1
+
+    @jax.jit
+    def predict(self, context: Context) -> tuple[Moments, Moments]:
+        def one(play: Play, marginal: Marginal) -> tuple[Moments, Moments]:
+            nodes, weights = _rule(self.structure.indices, fine=True)
+            moves = nodes @ root_and_inverse(marginal.covariance)[0].T
+            noise = jax.vmap(lambda move: self._outcome(play, marginal.mean + move)[1])(moves) @ weights
+            signal = self._near(lambda indices: self._outcome(play, indices)[0], marginal, self.structure.indices)
+            mean, sd = _weighted(jax.vmap(signal)(moves), weights)
+            return self._reward_moments(play, marginal, fine=True), Moments(mean, jnp.sqrt(sd**2 + noise))
+
+        return self._per_arm(context, one)
+
+    @jax.jit
+    def summarise(self, rows: Rows) -> Quadratic:
+        return expansion(self.structure, self.arms, rows)(self.hyper, self.gaussian.mean)
+
+    @jax.jit
+    def evidence(self) -> Quadratic:
+        learned = self._log_posterior().plus(self.log_prior(), -1)
+        return Quadratic(learned.centre, learned.value, learned.gradient, learned.precision, self.seen)
+
+    @jax.jit
+    def without_arms(self, evidence: Quadratic, which: Bool[Array, " arms"]) -> Quadratic:
+        prior = self.log_prior()
+        return prior.plus(evidence).maximised_over(which).plus(prior.maximised_over(which), -1)
+
+    def carried_to(self, evidence: Quadratic, prior: Self) -> Quadratic:
+        if (prior.structure.own, prior.structure.hypers) != (self.structure.own, self.structure.hypers):
+            raise ValueError(
+                "the model's parameters change in kind with its arms; build a new agent and replay the log"
+            )
+        place = {name: index for index, name in enumerate(prior.structure.shared_names)}
+        at, arms = np.array([place[name] for name in self.structure.shared_names], int), slice(self.n_arms)
+
+        def inside(new: Params, old: Params) -> Params:
+            return Params(jnp.asarray(new.shared).at[at].set(old.shared), new.own.at[arms].set(old.own))
+
+        zero = Quadratic.zero(prior.gaussian.mean)
+        precision = Precision(
+            zero.precision.shared.at[np.ix_(at, at)].set(evidence.precision.shared),
+            zero.precision.border.at[arms, :, at].set(evidence.precision.border),
+            zero.precision.own.at[arms].set(evidence.precision.own),
+        )
+        centre, gradient = inside(zero.centre, evidence.centre), inside(zero.gradient, evidence.gradient)
+        return Quadratic(centre, evidence.value, gradient, precision, evidence.weight)
+
+    def treats_arms_like(self, other: Self) -> bool:
+        if self.structure.shared_names != other.structure.shared_names or self.structure.own != other.structure.own:
+            return False
+        first = other.gaussian._replace(blocks=Block._make(part[0] for part in other.gaussian.blocks))
+        return jax.tree.all(jax.tree.map(functools.partial(np.allclose, rtol=1e-2), self.gaussian, first))
+
+    def sample(self, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
+        return self.hyper, *self.gaussian.sample(key)
+
+    def log_prior(self) -> Quadratic:
+        """The log prior, expanded around the mean of this belief."""
+        return Quadratic.of(functools.partial(self.structure.log_prior, self.hyper), self.gaussian.mean)
+
+    def _log_posterior(self) -> Quadratic:
+        return self.gaussian.log_density()
+
+    def _marginal(self, play: Play, block: Block) -> Marginal:
+        design = self.structure.design(self.hyper, play)
+        through = design.on_shared + transposed_times(block.slope, design.on_own)
+        mean = design.offset + times(design.on_own, block.offset) + times(through, self.gaussian.shared)
+        loadings = transposed_times(self.gaussian.root, through), transposed_times(block.root, design.on_own)
+        return Marginal(design, through, mean, *loadings)
+
+    def _per_arm(self, context: Context, function: Callable[..., Any], *more: Any) -> Any:
+        def one(play: Play, block: Block, *entries: Any) -> Any:
+            return function(play, self._marginal(play, block), *entries)
+
+        return over_arms(one, self.arms, context, self.gaussian.blocks, *more)
+
+    def _near(self, function: Callable[[Indices], Scalar], marginal: Marginal, count: int) -> Callable[[Array], Scalar]:
+        """A function of the indices, as one of a move in the first `count` of them from their mean."""
+        return lambda move: function(marginal.mean + jnp.pad(move, (0, self.structure.indices - count)))
+
+    def _reward_near(self, play: Play, marginal: Marginal) -> Callable[[Array], Scalar]:
+        count = max(self.structure.reward_indices, 1)
+        return self._near(lambda indices: self.structure.reward(self.hyper, indices, play), marginal, count)
+
+    def _reward_moments(self, play: Play, marginal: Marginal, fine: bool) -> Moments:
+        count, form = max(self.structure.reward_indices, 1), self.structure.reward_form
+        reward, covariance = self._reward_near(play, marginal), marginal.covariance[:count, :count]
+        if form == Form.OTHER or (form == Form.EXPONENTIAL and count > 1):
+            nodes, weights = _rule(count, fine)
+            return _weighted(jax.vmap(reward)(times(root_and_inverse(covariance)[0], nodes)), weights)
+        centre, slope = jax.value_and_grad(reward)(jnp.zeros(count))
+        if form <= Form.AFFINE:
+            return Moments(centre, jnp.sqrt(jnp.sum(slope * times(covariance, slope))))
+        variance = jnp.where(centre == 0, 0, slope[0] / centre) ** 2 * covariance[0, 0]
+        mean = centre * jnp.exp(variance / 2)
+        return Moments(mean, jnp.abs(mean) * jnp.sqrt(jnp.expm1(variance)))
+
+    def _outcome(self, play: Play, indices: Indices) -> tuple[Scalar, Scalar]:
+        """The outcome's mean and variance; NaN where its distribution does not state them."""
+        law = self.structure.outcome(self.hyper, indices, play)
+        try:
+            return jnp.asarray(law.mean, float).reshape(()), jnp.asarray(law.variance, float).reshape(())
+        except NotImplementedError:
+            return jnp.full((), jnp.nan), jnp.full((), jnp.nan)
+
+    def _signal(self, play: Play, marginal: Marginal) -> tuple[Indices, Scalar]:
+        """A pull, taken as seeing `signal @ indices` with some variance: the Fisher information of a GLM."""
+        signal, variance = jax.grad(lambda indices: self._outcome(play, indices), has_aux=True)(marginal.mean)
+        # An outcome without moments is taken to halve the variance of the first index.
+        known = jnp.isfinite(variance + signal.sum())
+        signal = jnp.where(known, signal, np.arange(signal.size) == 0)
+        return signal, jnp.maximum(jnp.where(known, variance, marginal.covariance[0, 0]), 1e-100)
+
+    def _score(self, play: Play, marginal: Marginal) -> Scores:
+        signal, variance = self._signal(play, marginal)
+        if self.structure.indices == 1:
+            noise = variance / jnp.maximum(signal[0] ** 2, 1e-12 * variance * variance.clip(max=1) + 1e-200)
+            return Scores(marginal.mean[0], marginal.shared[0], marginal.own[0], noise)
+        count = self.structure.reward_indices
+        if count <= 1:
+            mean, slope, rest = marginal.mean[0], jnp.eye(signal.size)[0], jnp.zeros(0)
+        else:
+            # The reward's regression on the indices. What that leaves unexplained counts as the arm's own.
+            root, inverse = root_and_inverse(marginal.covariance[:count, :count])
+            nodes, weights = _rule(count, fine=False)
+            rewards = jax.vmap(self._reward_near(play, marginal))(times(root, nodes))
+            (mean, sd), loading = _weighted(rewards, weights), jnp.sum(nodes.T * weights * rewards, -1)
+            slope = jnp.pad(transposed_times(inverse, loading), (0, signal.size - count))
+            rest = jnp.sqrt(jnp.maximum(sd**2 - jnp.sum(loading**2), 0))[None]
+        shared, own = transposed_times(marginal.shared, slope), jnp.append(transposed_times(marginal.own, slope), rest)
+        total, moved = jnp.sum(shared**2) + jnp.sum(own**2), times(marginal.covariance, signal)
+        explained = (jnp.sum(slope * moved) ** 2 + jnp.sum(rest**2) * jnp.sum(signal * moved)) / jnp.maximum(
+            total, 1e-300
+        )
+        share = jnp.clip(explained / (jnp.sum(signal * moved) + variance), 1e-12, 1 - 1e-12)
+        return Scores(mean, shared, own, jnp.maximum(total, 1e-100) * (1 / share - 1))
+
+
+def _gram(loadings: Float[Array, "n columns"]) -> Float[Array, "n n"]:
+    return jnp.sum(loadings[:, None] * loadings, -1)
+
+
+def _weighted(values: Array, weights: np.ndarray) -> Moments:
+    mean = jnp.sum(weights * values)
+    return Moments(mean, jnp.sqrt(jnp.sum(weights * (values - mean) ** 2)))
+
+
+@functools.cache
+def _rule(dimensions: int, fine: bool) -> Rule:
+    """Nodes and weights for an expectation under a standard normal: few for a round, or `fine` for a report."""
+    if dimensions == 1 and not fine:
+        nodes, weights = normal_quadrature(12)
+        return nodes[:, None], weights
+    if dimensions == 1:
+        # Unlike Gauss-Hermite nodes, an even grid resolves a sigmoid that is narrow beside a vague prior.
+        nodes = np.linspace(-12, 12, 241)
+        return nodes[:, None], scipy.stats.norm.pdf(nodes) / scipy.stats.norm.pdf(nodes).sum()
+    count = max(2048 if fine else 16, 1 << (2 * dimensions).bit_length())
+    nodes = scipy.stats.norm.ppf(scipy.stats.qmc.Sobol(dimensions, seed=0).random(count))
+    nodes = nodes @ np.linalg.inv(np.linalg.cholesky(nodes.T @ nodes / count)).T
+    return np.vstack([nodes, -nodes]), np.full(2 * count, 0.5 / count)

@@ -1,0 +1,196 @@
+"""The Laplace belief: a normal at the posterior's mode, for any differentiable model."""
+
+import functools
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from bayesbandits.beliefs import hyper as hyperparameters
+from bayesbandits.beliefs.arrow import Block, Gaussian, Params, Quadratic, Scalar, times, transposed_times
+from bayesbandits.beliefs.indexed import Indexed, Marginal
+from bayesbandits.beliefs.likelihood import derivatives, expansion
+from bayesbandits.beliefs.newton import Probe, eigen, maximise, root_and_inverse
+from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.beliefs.structure import Hyper, Indices, Play, Structure
+from bayesbandits.numerics import in_float64, make_key, pytree
+
+# Old rows were linearised where the belief stood at its last refit. If it has moved z standard deviations since,
+# and their curvature has changed by a share c, the mode is off by about z c / 2 standard deviations.
+_DRIFT = 0.4
+# A row that curves the wrong way, such as an outlier under Student's t, may at most double a variance.
+_LEAST_PRECISION = 0.5
+
+
+class Fit(NamedTuple):
+    """The Laplace approximation at fixed hyperparameters."""
+
+    gaussian: Gaussian
+    log_det: Scalar  # of the covariance's root
+    log_marginal: Scalar
+    seen: Scalar
+
+
+@pytree
+class Laplace(Indexed):
+    """A normal at the mode of the parameters, given hyperparameters at the mode of their marginal posterior.
+
+    Each row is solved to the mode by damped Newton steps in the space of its indices. `refit` then linearises all
+    rows again at one point, and moves the hyperparameters.
+    """
+
+    hyper_root: Float[Array, "hypers hypers"]
+    fitted: Params  # the mean at the last refit
+    prior_variance: Params  # of each parameter; `own` has one row for all arms
+    drift: Scalar
+
+    relinearises: ClassVar[bool] = True
+
+    @staticmethod
+    @in_float64
+    @functools.partial(jax.jit, static_argnums=0)
+    def of(structure: Structure, arms: Array) -> "Laplace":
+        """The prior."""
+        hyper, start = structure.start()
+        _, border, own = Quadratic.zero(start).precision
+        gaussian = Gaussian(start.shared, jnp.zeros((start.shared.size,) * 2), Block(start.own, border, own))
+        zero = jnp.zeros(())
+        belief = Laplace(arms, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero)
+        belief = belief._refitted(None, Quadratic.zero(start), move_hypers=True)
+        _, root, blocks = belief.gaussian
+        own = jnp.sum(blocks.root**2, -1) + jnp.sum((blocks.slope @ root) ** 2, -1)
+        return belief.replace(prior_variance=Params(jnp.sum(root**2, -1), own.mean(0, keepdims=True)))
+
+    def condition(self, row: Rows) -> Self:
+        play = self.structure.play(self.arms, row.context, row.arm, row.value)
+        marginal = self._marginal(play, self.gaussian.block(row.arm))
+        root, inverse = root_and_inverse(marginal.covariance)
+        count, counted = self.structure.indices, row.weight != 0
+
+        def expanded(move: Indices) -> tuple[Scalar, Indices, Array]:
+            """The row's log likelihood, in units in which the belief about its indices is standard normal."""
+
+            def log_likelihood(move: Indices) -> Scalar:
+                indices = marginal.mean + times(root, move)
+                return self.structure.log_likelihood(self.hyper, indices, play, row.outcome)
+
+            return jax.tree.map(
+                lambda part: jnp.where(counted, row.weight * part, 0), derivatives(log_likelihood, move)
+            )
+
+        def probe(move: Indices, _: object) -> Probe:
+            value, gradient, curvature = expanded(move)
+            bends, axes = eigen(curvature)
+            step = times(axes, transposed_times(axes, gradient - move) / jnp.maximum(jnp.abs(1 + bends), 0.1))
+            reach = (3 + 2 * jnp.sqrt(jnp.sum(move**2))) / jnp.sqrt(jnp.sum(step**2))
+            decrement = jnp.sum(step * (gradient - move))
+            return Probe(value - jnp.sum(move**2) / 2, step * jnp.minimum(reach, 1), decrement, (bends, axes))
+
+        # Off centre, since the mean of a product of parameters is a saddle.
+        start = jnp.asarray(0.1 * np.cos(np.arange(count)) * (count > 1))
+        move, found = maximise(probe, start, (jnp.full(count, jnp.nan), jnp.eye(count)))
+        (bends, axes), move = found.extra, jnp.where(counted, move + found.step, 0)
+        weights = jnp.maximum(bends, _LEAST_PRECISION - 1)
+
+        def tilt(gaussian: Gaussian, along: tuple[Array, Array]) -> tuple[Gaussian, None]:
+            axis, weight = along
+            on_shared, on_own = (
+                transposed_times(part, transposed_times(inverse, axis)) for part in marginal.design[1:]
+            )
+            return gaussian.tilted(row.arm, on_shared, on_own, (1 + weight) * jnp.sum(axis * move), weight), None
+
+        gaussian, _ = jax.lax.scan(tilt, self.gaussian, (axes.T, weights), unroll=count <= 4 or 1)
+        offset, on_shared, on_own = marginal.design
+        fitted = offset + times(on_shared, self.fitted.shared) + times(on_own, jnp.asarray(self.fitted.own)[row.arm])
+        before = times(inverse, fitted - marginal.mean)
+        then, now = jnp.trace(expanded(before)[2]), bends.sum()
+        change = 2 * jnp.abs(then - now) / (jnp.abs(then) + jnp.abs(now) + 1e-300)
+        drift = jnp.nan_to_num(change * jnp.sqrt(jnp.sum((move - before) ** 2)))
+        return self.replace(gaussian=gaussian, seen=self.seen + row.weight, drift=jnp.maximum(self.drift, drift))
+
+    @property
+    def drifted(self) -> Bool[Array, ""]:
+        return self.drift > _DRIFT
+
+    @jax.jit
+    def refit(self, rows: Rows | None, folded: Quadratic) -> Self:
+        belief = self._refitted(rows, folded, move_hypers=rows is not None)
+        return belief if rows is not None else belief.replace(fitted=self.fitted, drift=self.drift)
+
+    def moved_to(self, prior: Self) -> Self:
+        evidence = self.carried_to(self.evidence(), prior)
+        moved = prior.replace(hyper=self.hyper, hyper_root=self.hyper_root, fitted=evidence.centre)
+        return moved.centred_on(evidence.centre).refit(None, evidence)
+
+    def centred_on(self, mean: Params) -> Self:
+        """This belief with its mean moved."""
+        _, root, blocks = self.gaussian
+        offset = mean.own - times(blocks.slope, mean.shared)
+        return self.replace(gaussian=Gaussian(mean.shared, root, blocks._replace(offset=offset)))
+
+    def fitter(self, rows: Rows | None, folded: Quadratic) -> Callable[[Hyper, Fit], Fit]:
+        """The function that fits the parameters at given hyperparameters, starting from an earlier fit."""
+        structure = self.structure
+        likelihood = None if rows is None else expansion(structure, self.arms, rows)
+
+        def fit(hyper: Hyper, earlier: Fit) -> Fit:
+            start = earlier.gaussian.mean
+            log_prior = functools.partial(Quadratic.of, functools.partial(structure.log_prior, hyper))
+            fixed = log_prior(start).plus(folded) if structure.normal_prior else folded
+
+            def probe(point: Params, _: Fit) -> Probe:
+                total = fixed.at(point)
+                total = total if structure.normal_prior else total.plus(log_prior(point))
+                total = total if likelihood is None else total.plus(likelihood(hyper, point))
+                gaussian, step, log_det = total.normalised()
+                gain = total.gradient.dot(step)
+                return Probe(
+                    total.value, step, gain, Fit(gaussian, log_det, total.value + gain / 2 + log_det, total.weight)
+                )
+
+            if likelihood is None and structure.normal_prior:
+                return probe(start, earlier).extra
+            failed = jax.tree.map(lambda part: jnp.full_like(part, jnp.nan), earlier)
+            return maximise(probe, start, failed, 1e-10 if structure.hypers else 1e-7)[1].extra
+
+        return fit
+
+    def frozen_by(self, folded: Quadratic) -> Bool[Array, ""]:
+        """Whether the hyperparameters must stay put, since moving them would change what this evidence means."""
+        blocks = folded.precision.own if self.structure.own else folded.precision.shared
+        return self.structure.rescaling & jnp.any(blocks != 0)
+
+    @property
+    def current_fit(self) -> Fit:
+        """This belief, as the start of a search."""
+        return Fit(self.gaussian, jnp.zeros(()), jnp.zeros(()), self.seen)
+
+    def _refitted(self, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> Self:
+        fit, start, hyper, root = self.fitter(rows, folded), self.current_fit, self.hyper, self.hyper_root
+        if self.structure.indices > 1 and rows is not None:
+            start = self.centred_on(self.gaussian.sample(make_key(0), 0.1)[0]).current_fit  # off any saddle
+        if self.structure.hypers and move_hypers:
+            hyper, root, found = hyperparameters.optimise(fit, hyper, root, start, self.frozen_by(folded))
+        else:
+            found = fit(hyper, start)
+        changes = {"gaussian": found.gaussian, "fitted": found.gaussian.mean, "seen": found.seen}
+        return self.replace(hyper=hyper, hyper_root=root, drift=jnp.zeros(()), **changes)
+
+    def _near(self, function: Callable[[Indices], Scalar], marginal: Marginal, count: int) -> Callable[[Array], Scalar]:
+        """The function with its curvature faded as far as the data have narrowed its slope.
+
+        Data may pin a product a · b and leave the factors free. The posterior then follows a curve, while the
+        normal follows its tangent, so a plain draw would stray from the product by more than the data allow.
+        """
+        exact = super()._near(function, marginal, count)
+        if count == 1:
+            return exact
+        centre, slope = jax.value_and_grad(exact)(jnp.zeros(count))
+        on_shared, on_own = (transposed_times(part[:count], slope) for part in marginal.design[1:])
+        prior = jnp.sum(on_shared**2 * self.prior_variance.shared) + jnp.sum(on_own**2 * self.prior_variance.own)
+        now = jnp.sum(slope * times(marginal.covariance[:count, :count], slope))
+        kept = jnp.where(now < prior, jnp.sqrt(now / prior), 1)
+        return lambda move: kept * exact(move) + (1 - kept) * (centre + jnp.sum(slope * move))

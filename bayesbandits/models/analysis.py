@@ -1,0 +1,210 @@
+"""From a model's joint distribution to the `Structure` that beliefs work on."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array
+
+from bayesbandits.beliefs.structure import Form, Hyper, Indices, Play, Structure
+from bayesbandits.models import densities
+from bayesbandits.models.forms import Forms, frontier, rises_with
+from bayesbandits.models.joint import Joint
+from bayesbandits.models.program import Atom, Program
+from bayesbandits.models.roles import Layout
+from bayesbandits.models.tracing import OUTCOME, Inputs, Values
+
+# A refit factorises a matrix of this side, and a belief holds this many numbers (4 GB).
+MAX_SHARED = 5000
+MAX_NUMBERS = 500_000_000
+MAX_INDICES = 200
+
+
+class Local(NamedTuple):
+    """A program from (hyper, shared, one arm's own, `Inputs`) to (the outcome's distribution, the reward)."""
+
+    layout: Layout
+    program: Program
+
+
+def localise(joint: Joint, hypers: set[str], constrain: Callable[[Values], Values]) -> Local:
+    """Give each arm a block of its own if both the prior and the likelihood allow that, and otherwise share all."""
+    shapes = joint.free_shapes
+    example = {name: np.zeros(shape.shape) for name, shape in shapes.items()}
+    whole = Program.trace(lambda free, inputs: joint.played(constrain(free), inputs), example, joint.example)
+    prior_reads = joint.parents([joint.stated.priors, joint.stated.factors])
+    for by_arm in (True, False):
+        layout = Layout.of(joint, hypers, by_arm)
+        if not prior_reads.isdisjoint(layout.own):
+            continue
+
+        def play(
+            hyper: Hyper, shared: Array, own: Array, inputs: Inputs, others: Values, layout: Layout = layout
+        ) -> Any:
+            values, entries = layout.split(hyper, shared, own)
+            played = {whole.inputs[0][name]: (axis, entries[name]) for name, (_, axis) in layout.own.items()}
+            return joint.run(whole, values | (entries if joint.n_arms == 1 else others), inputs, played)
+
+        all_arms = {name: example[name] for name in layout.own}
+        program = Program.trace(play, *map(np.zeros, layout.sizes), joint.example, all_arms)
+        if not program.reads(program.inputs[4]):
+            break
+    _check_size(layout)
+    return Local(layout, program.giving(program.outputs, program.inputs[:4]))
+
+
+def _check_size(layout: Layout) -> None:
+    _, shared, own = layout.sizes
+    if shared > MAX_SHARED:
+        largest = max(layout.shared, key=lambda name: np.prod(layout.shared[name]))
+        raise ValueError(
+            f"the model has {shared:,} parameters that all arms share, most of them in site {largest!r}, and the limit "
+            f'is {MAX_SHARED:,}; put per-arm sites in numpyro.plate("arm", n_arms) and read them at the played arm alone'
+        )
+    if layout.n_arms * own * (own + shared) > MAX_NUMBERS:
+        raise ValueError(
+            f"{layout.n_arms:,} arms with {own:,} parameters each would take more than 4 GB; use fewer features, "
+            "shared slopes with arm features, or bb.models.neural"
+        )
+
+
+def has_normal_prior(joint: Joint, layout: Layout) -> bool:
+    """Whether the parameters are jointly normal, given the hyperparameters."""
+    names = [*layout.shared, *layout.own]
+    forms = Forms(joint.program, [joint.variables[name] for name in names])
+
+    def normal(name: str) -> bool:
+        law = joint.stated.priors[name]
+        inner = densities.core(law)
+        if densities.is_flat(law):
+            return densities.is_unbounded(law)
+        spread = [atom for atom in jax.tree.leaves(inner) if atom is not getattr(inner, "loc", None)]
+        return (
+            type(inner) in (dist.Normal, dist.MultivariateNormal)
+            and forms[inner.loc] <= Form.AFFINE
+            and not forms[spread]
+        )
+
+    return (
+        all(map(normal, names))
+        and not forms[[joint.stated.factors, [joint.stated.priors[name] for name in layout.hyper]]]
+    )
+
+
+class Split:
+    """A local program, cut where it stops being affine in the parameters."""
+
+    def __init__(self, local: Local) -> None:
+        program = local.program
+        hyper, shared, own, inputs = program.inputs
+        self.law, self.reward_atom = program.outputs
+        cut = frontier(program, (shared, own))
+        rewarding = program.giving(self.reward_atom, (cut,))
+        self.cut = sorted(cut, key=lambda variable: not rewarding.reads(variable))
+        self.sizes = [variable.aval.size for variable in self.cut]  # type: ignore[attr-defined]
+        self.reward_indices = sum(variable.aval.size for variable in cut if rewarding.reads(variable))  # type: ignore[attr-defined]
+        self.head = program.giving(self.cut)
+        self.tail = program.giving(program.outputs, (hyper, self.cut, inputs))
+        self.forms = Forms(self.tail, self.cut)
+        self.inner = densities.core(self.law)
+        if sum(self.sizes) > MAX_INDICES:
+            raise ValueError(
+                f"site {OUTCOME!r} is a nonlinear function of {sum(self.sizes):,} separate quantities, and the limit is "
+                f"{MAX_INDICES}; use a smaller model, or bb.models.neural for a network"
+            )
+        bounds = (
+            densities.scalar_support(self.law)
+            if not isinstance(self.inner, dist.BinomialProbs | dist.BinomialLogits)
+            else None
+        )
+        if self.forms[[getattr(bounds, "lower_bound", None), getattr(bounds, "upper_bound", None)]]:
+            raise ValueError(
+                f"the range of site {OUTCOME!r} depends on a latent site, so its likelihood has no smooth mode; "
+                "use a distribution whose range is fixed, such as Gamma or LogNormal"
+            )
+
+    def part(self, outputs: Any, joint: Joint) -> Callable[[Hyper, Indices, Play], Any]:
+        """Some atoms of the tail, as a function of the indices."""
+        program, ends = self.tail.giving(outputs), np.cumsum(self.sizes)
+
+        def run(hyper: Hyper, indices: Indices, play: Play) -> Any:
+            pieces = zip(self.cut, ends - self.sizes, ends, strict=True)
+            cut = [
+                jax.lax.slice_in_dim(indices, start, end).reshape(variable.aval.shape)
+                for variable, start, end in pieces
+            ]  # type: ignore[attr-defined]
+            return program(hyper if program.reads(program.inputs[0]) else None, cut, Inputs.of(joint.schema, play))
+
+        return run
+
+    def before(self, operation: str, atom: Atom) -> Atom | None:
+        """The operand of `operation`, if that is what made the atom."""
+        name, operands = self.tail.made_by(self.tail.original(atom))
+        return operands[0] if name == operation else None
+
+    @property
+    def is_linear_normal(self) -> bool:
+        """Whether the outcome is normal around an affine mean, with a scale that no parameter moves."""
+        inner = self.inner
+        return type(inner) is dist.Normal and self.forms[inner.loc] <= Form.AFFINE and not self.forms[inner.scale]
+
+    def likelihood(self, joint: Joint, normalised: bool) -> tuple[Callable[..., Array], bool]:
+        """The log likelihood, and whether it is a GLM's. GLMs skip their link, which keeps the far tails accurate."""
+        inner, natural = self.inner, None
+        if type(inner) is dist.Normal and not normalised:
+            parts = self.part((inner.loc, inner.scale), joint)
+            return lambda *play_and_y: _squares(*parts(*play_and_y[:3]), play_and_y[3]), True
+        if type(inner) is dist.Poisson and (natural := self.before("exp", inner.rate)) is not None:
+            log_rate = self.part(natural, joint)
+            return lambda *args: _poisson(log_rate(*args[:3]), args[3]), self.forms[natural] <= Form.AFFINE
+        if type(inner) in (dist.BernoulliLogits, dist.BinomialLogits):
+            natural = inner.logits
+        elif type(inner) in (dist.BernoulliProbs, dist.BinomialProbs):
+            natural = self.before("logistic", inner.probs)
+        if natural is not None:
+            parts = self.part((natural, vars(inner).get("total_count")), joint)
+            return lambda *args: _binomial(*parts(*args[:3]), args[3]), self.forms[natural] <= Form.AFFINE
+        law = self.part(self.law, joint)
+        return lambda *args: densities.smooth_log_density(law(*args[:3]), args[3]), self.is_linear_normal
+
+
+def _squares(mean: Array, sd: Array, outcome: Array) -> Array:
+    return -jnp.sum(((outcome - mean) / sd) ** 2) / 2
+
+
+def _poisson(log_rate: Array, count: Array) -> Array:
+    return jnp.sum(count * log_rate - jnp.exp(log_rate))
+
+
+def _binomial(logit: Array, trials: Array | None, successes: Array) -> Array:
+    return densities.binomial_logit(logit, 1 if trials is None else trials, successes)
+
+
+def structure_of(joint: Joint, local: Local, split: Split, payoff: bool, **facts: Any) -> Structure:
+    """Gather the parts. `facts` are the fields that depend on the choice of belief."""
+    layout, reward = local.layout, split.part(split.reward_atom, joint)
+
+    def index(hyper: Hyper, shared: Array, own: Array, play: Play) -> Indices:
+        return jnp.concatenate([part.ravel() for part in split.head(hyper, shared, own, Inputs.of(joint.schema, play))])
+
+    return Structure(
+        shared_names=layout.shared_names,
+        own=layout.sizes[2],
+        hypers=layout.sizes[0],
+        indices=sum(split.sizes),
+        reward_indices=split.reward_indices,
+        index=index,
+        outcome=split.part(split.law, joint),
+        reward=(lambda hyper, indices, play: play.arm[1] * reward(hyper, indices, play)) if payoff else reward,
+        log_prior=lambda hyper, params: joint.smooth_log_prior(layout.unpack(hyper, params)),
+        start=lambda: layout.pack(joint.start()),
+        pooled=joint.pooled,
+        reward_form=split.forms[split.reward_atom],
+        ranked_by_index=not payoff
+        and split.reward_indices == 1
+        and rises_with(split.tail, split.reward_atom, split.cut[0]),
+        **facts,
+    )

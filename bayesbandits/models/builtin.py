@@ -1,0 +1,228 @@
+"""The built-in models: NumPyro functions like any other, with default priors."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jaxtyping import Array
+
+from bayesbandits.arms import Arms
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.models.engine import Engine
+from bayesbandits.models.model import Model
+from bayesbandits.tables import Schema
+
+# Default prior sds of an intercept and of a slope: on the link scale, or in noise sds for the linear model.
+_DEFAULT_SDS = {"logistic": (3.0, 1.0), "poisson": (5.0, 1.0), "linear": (30.0, 3.0)}
+# Known noise gives no origin, and cannot grow to cover a prior that is too tight.
+_SDS_UNDER_KNOWN_NOISE = (1000.0, 30.0)
+# The noise variance's prior has the weight of three rows, and its mean is the variance of the first outcomes.
+_NOISE_SHAPE = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Regression:
+    """The NumPyro function of the linear, logistic and Poisson models."""
+
+    family: str
+    schema: Schema
+    noise_sd: float | None
+    prior_sd: float | None
+    intercept: bool
+    shared_slope: bool
+    origin: float = 0.0
+    unit: float = 1.0
+
+    def __call__(self, context: Any, arm: Any, position: Array, n_arms: int, features: Array | None = None) -> None:
+        noise_sd, (wide, narrow) = self._scales()
+        score = 0.0
+        if features is not None:
+            # The arms' features explain most of what sets them apart, which is a new arm's warm start.
+            with numpyro.plate("arm_feature", len(features)):
+                score += numpyro.sample("arm_slope", dist.Normal(0.0, narrow)) @ features
+            if self.intercept:
+                score += numpyro.sample("baseline", dist.Normal(self.origin, wide))
+        if self.intercept:
+            centre, sd = (self.origin, wide) if features is None else (0.0, narrow)
+            with numpyro.plate("arm", n_arms):
+                score += numpyro.sample("intercept", dist.Normal(centre, sd))[position]
+        if self.schema.width:
+            inputs = self.schema.features(context.raw) if self.schema.columns else context
+            with numpyro.plate("feature", len(inputs)):
+                if self.shared_slope:
+                    slope = numpyro.sample("slope", dist.Normal(0.0, narrow))
+                else:
+                    with numpyro.plate("arm", n_arms):
+                        slope = numpyro.sample("slope", dist.Normal(0.0, narrow))[position]
+            score += jnp.sum(slope * inputs)
+        if self.family == "linear":
+            numpyro.sample("y", dist.Normal(score, noise_sd))
+        elif self.family == "logistic":
+            numpyro.sample("y", dist.Bernoulli(logits=score))
+        else:
+            numpyro.sample("y", dist.Poisson(jnp.exp(score)))
+
+    @property
+    def learns_its_unit(self) -> bool:
+        return self.family == "linear" and self.noise_sd is None and self.prior_sd is None
+
+    def _scales(self) -> tuple[Any, tuple[Any, Any]]:
+        noise_sd, (wide, narrow) = self.noise_sd, _DEFAULT_SDS[self.family]
+        if self.learns_its_unit:
+            prior = dist.InverseGamma(_NOISE_SHAPE, (_NOISE_SHAPE - 1) * self.unit**2)
+            noise_sd = numpyro.deterministic("noise_sd", jnp.sqrt(numpyro.sample("noise_variance", prior)))
+            return noise_sd, (wide * noise_sd, narrow * noise_sd)
+        if self.prior_sd is None:
+            return noise_sd, (wide, narrow) if noise_sd is None else tuple(
+                sd * noise_sd for sd in _SDS_UNDER_KNOWN_NOISE
+            )  # type: ignore[return-value]
+        if self.family == "linear" and noise_sd is None:
+            noise_sd = numpyro.sample("noise_sd", dist.LogNormal(math.log(self.prior_sd), 2.0))
+        return noise_sd, (self.prior_sd, self.prior_sd)
+
+
+class BuiltIn(Model):
+    """A model that can be stored as its name and settings. Equal ones share their analysis and their compiles."""
+
+    def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: tuple[str, dict[str, Any]]) -> None:
+        self.recipe = recipe
+        coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names}
+        super().__init__(fn, arms, schema, coords=coords)
+
+    def given(self, belief: Belief) -> Model:
+        if not getattr(self.fn, "learns_its_unit", False):
+            return self
+        return _in_units(self, *belief.origin_and_unit)  # type: ignore[attr-defined]
+
+    @property
+    def _engine(self) -> Engine:
+        arms = self.arms
+        return _shared_engine(self.fn, self.schema, len(arms), arms.table.shape[1] - 2, arms.has_payoff)
+
+
+@functools.lru_cache(maxsize=8)
+def _in_units(model: BuiltIn, origin: float, unit: float) -> Model:
+    regression: Any = model.fn
+    return Model(
+        dataclasses.replace(regression, origin=origin, unit=unit), model.arms, model.schema, coords=model._coords
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_engine(fn: Any, schema: Schema, count: int, features: int, payoff: bool) -> Engine:
+    arms = Arms.of(count, [[0.0] * features] * count if features else None, [1.0] * count if payoff else None)
+    anchor = ("baseline" if features else "intercept") if getattr(fn, "learns_its_unit", False) else None
+    return Engine(fn, schema, arms, anchor)
+
+
+def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff: Any, **settings: Any) -> Model:
+    arms, schema = Arms.of(arms, arm_features, payoff), Schema.of(context)
+    for name in ("noise_sd", "prior_sd"):
+        value = settings.get(name)
+        if value is not None:
+            if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+                raise ValueError(f"{name} is {value!r}; pass a positive number, or None for the default")
+            settings[name] = float(value)
+    settings |= {name: bool(settings[name]) for name in ("intercept", "shared_slope")}
+    if not (settings["intercept"] or schema.width or arms.feature_names):
+        raise ValueError("with intercept=False and no context there is nothing to learn; pass a context, or keep it")
+    return BuiltIn(Regression(family, schema, **{"noise_sd": None} | settings), arms, schema, (family, settings))
+
+
+def linear(
+    arms: Any,
+    context: Any = None,
+    noise_sd: float | None = None,
+    *,
+    prior_sd: float | None = None,
+    intercept: bool = True,
+    shared_slope: bool = False,
+    arm_features: Any = None,
+    payoff: Any = None,
+) -> Model:
+    """Normal outcomes whose mean is linear in the context, with an intercept and slopes for each arm.
+
+    With no scale given, the noise is learned, and the prior takes its origin and unit from the first outcomes, so
+    dollars and cents give the same decisions. Until the outcomes vary, choices are spread evenly.
+
+    Args:
+        arms: a count, or a list of names or numbers.
+        context: None, the length of a vector, or an example table, whose columns are scaled and encoded.
+        noise_sd: the outcome's standard deviation, if it is known.
+        prior_sd: the prior standard deviation of every coefficient, around zero.
+        intercept: whether each arm has one.
+        shared_slope: whether all arms have the same slopes.
+        arm_features: a row for each arm. Their slopes are shared, which gives a new arm a warm start.
+        payoff: each arm's value per unit of outcome, such as its price.
+    """
+    settings = {"noise_sd": noise_sd, "prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
+    return _regression("linear", arms, context, arm_features, payoff, **settings)
+
+
+def logistic(
+    arms: Any,
+    context: Any = None,
+    *,
+    prior_sd: float | None = None,
+    intercept: bool = True,
+    shared_slope: bool = False,
+    arm_features: Any = None,
+    payoff: Any = None,
+) -> Model:
+    """Outcomes of 0 or 1 whose logit is linear in the context. The arguments are those of `linear`.
+
+    By default an intercept's prior standard deviation is 3 and a slope's is 1.
+    """
+    return _regression(
+        "logistic",
+        arms,
+        context,
+        arm_features,
+        payoff,
+        prior_sd=prior_sd,
+        intercept=intercept,
+        shared_slope=shared_slope,
+    )
+
+
+def poisson(
+    arms: Any,
+    context: Any = None,
+    *,
+    prior_sd: float | None = None,
+    intercept: bool = True,
+    shared_slope: bool = False,
+    arm_features: Any = None,
+    payoff: Any = None,
+) -> Model:
+    """Counts whose log rate is linear in the context. The arguments are those of `linear`.
+
+    By default an intercept's prior standard deviation is 5 and a slope's is 1.
+    """
+    return _regression(
+        "poisson",
+        arms,
+        context,
+        arm_features,
+        payoff,
+        prior_sd=prior_sd,
+        intercept=intercept,
+        shared_slope=shared_slope,
+    )
+
+
+def _success_rates(context: None, arm: Any, position: Array, n_arms: int) -> None:
+    with numpyro.plate("arm", n_arms):
+        rate = numpyro.sample("rate", dist.Beta(1.0, 1.0))
+    numpyro.sample("y", dist.Bernoulli(rate[position]))
+
+
+def bernoulli(arms: Any, *, payoff: Any = None) -> Model:
+    """Outcomes of 0 or 1 with no context: a Beta(1, 1) success rate for each arm, times its `payoff` if given."""
+    return BuiltIn(_success_rates, Arms.of(arms, None, payoff), Schema(), ("bernoulli", {}))

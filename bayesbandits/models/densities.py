@@ -1,0 +1,108 @@
+"""What the beliefs need to know about NumPyro's distributions."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array
+from numpyro.distributions import constraints
+
+# A flat prior is given these standard deviations, on the unconstrained scale, so that there is a first belief.
+FLAT_SD = 1e6
+FLAT_CONSTRAINED_SD = 3.0
+
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
+
+
+def core(law: dist.Distribution) -> Any:
+    """The distribution inside `expand` and `to_event`."""
+    return core(law.base_dist) if isinstance(law, _WRAPPERS) else law
+
+
+def is_flat(law: dist.Distribution) -> bool:
+    """Whether this is an improper flat prior, as `ImproperUniform` or `.mask(False)` states it."""
+    law = core(law)
+    return isinstance(law, dist.ImproperUniform) or (isinstance(law, dist.MaskedDistribution) and law._mask is False)
+
+
+def scalar_support(law: dist.Distribution) -> Any:
+    """The constraint on each entry."""
+    support = law.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
+
+
+def is_unbounded(law: dist.Distribution) -> bool:
+    """Whether any real numbers are possible."""
+    return isinstance(scalar_support(law), type(constraints.real))
+
+
+def smooth_log_density(law: dist.Distribution, value: Array) -> Array:
+    """The log density, summed, in a form whose derivatives Newton's method can use."""
+    inner = core(law)
+    if isinstance(inner, dist.Laplace):
+        # Its kink has no curvature to give. This twin has the same tails.
+        return jnp.sum(dist.SoftLaplace(inner.loc, inner.scale, validate_args=False).log_prob(value))
+    if isinstance(inner, dist.BernoulliLogits | dist.BinomialLogits):
+        return binomial_logit(inner.logits, getattr(inner, "total_count", 1), value)
+    return jnp.sum(law.log_prob(value))
+
+
+@jax.custom_jvp
+def _softplus(logit: Array) -> Array:
+    return jnp.maximum(logit, 0) + jnp.log1p(jnp.exp(-jnp.abs(logit)))
+
+
+_softplus.defjvps(lambda tangent, _, logit: tangent * jax.nn.sigmoid(logit))
+
+
+def binomial_logit(logit: Array, trials: Array | int, successes: Array) -> Array:
+    """The log likelihood of a logit. NumPyro's own has the wrong gradient at a logit of exactly zero."""
+    return jnp.sum(successes * logit - trials * _softplus(logit))
+
+
+def typical_value(law: dist.Distribution) -> Array:
+    """A central point of a prior, on the unconstrained scale."""
+    inverse = dist.biject_to(law.support).inv
+    zero = jnp.zeros(inverse.forward_shape(law.shape()))
+    try:
+        centre = core(law).loc if is_unbounded(law) and hasattr(core(law), "loc") else law.mean
+    except NotImplementedError:
+        return zero
+    unconstrained = inverse(jnp.broadcast_to(jnp.asarray(centre, float), law.shape()))
+    return jnp.where(jnp.isfinite(unconstrained), unconstrained, zero)
+
+
+class Range(NamedTuple):
+    """The possible outcomes: whole numbers from `lower` to `upper`, or any number strictly between them."""
+
+    lower: Any
+    upper: Any
+    whole: bool
+
+    @classmethod
+    def of(cls, law: dist.Distribution) -> "Range":
+        support = scalar_support(law)
+        if isinstance(support, type(constraints.boolean)):
+            return cls(0, 1, True)
+        return cls(
+            getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf), support.is_discrete
+        )
+
+    def holds(self, outcome: Any) -> Any:
+        """For a number or an array."""
+        if self.whole:
+            return (self.lower <= outcome) & (outcome <= self.upper) & (outcome < 2**53) & (outcome % 1 == 0)
+        return (self.lower < outcome) & (outcome < self.upper) & (abs(outcome) < 1e100)
+
+    def __str__(self) -> str:
+        lower, upper = float(np.min(self.lower)), float(np.max(self.upper))
+        if self.whole:
+            bounds = f"from {lower:g} to {upper:g}" if upper < math.inf else f"of {lower:g} or more"
+            return "0 or 1" if (lower, upper) == (0, 1) else f"a whole number {bounds}"
+        bounds = " and".join([f" above {lower:g}"] * (lower > -math.inf) + [f" below {upper:g}"] * (upper < math.inf))
+        return f"a finite number{bounds or ', below 1e100 in size'}"

@@ -1,0 +1,164 @@
+"""A traced model's joint distribution, site by site, on the constrained and the unconstrained scale."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, PRNGKeyArray
+
+from bayesbandits.arms import Arms
+from bayesbandits.beliefs.structure import Play
+from bayesbandits.models import densities
+from bayesbandits.models.lookups import looking_up_first
+from bayesbandits.models.program import Program
+from bayesbandits.models.tracing import OUTCOME, Inputs, Statements, Values, trace
+from bayesbandits.tables import Schema
+
+
+class Joint:
+    """The prior and the likelihood that a function states, as programs that need no NumPyro handler."""
+
+    def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool) -> None:
+        self.schema, self.n_arms, self.example = schema, len(arms), Inputs.example(schema, arms)
+        self.program, self.sites, self.widened = trace(function, schema, arms, widen)
+        self.stated: Statements = self.program.outputs
+        self.latent = [name for name, site in self.sites.items() if site.latent]
+        self.variables: Values = self.program.inputs[0]
+        self._priors = {name: self.program.giving(self.stated.priors[name]) for name in self.latent}
+        self._factors = self.program.giving(self.stated.factors)
+        self._play = self.program.giving((self.stated.outcome, self.stated.reward))
+        free = {name: atom for name, atom in self.stated.deterministic.items() if not self.reads_play(atom)}
+        self.derived: Program = self.program.giving(free)
+        self._check()
+        self.free_shapes = jax.eval_shape(lambda: self.start())
+
+    def parents(self, outputs: Any) -> set[str]:
+        """The latent sites that these outputs of the program depend on."""
+        part = self.program.giving(outputs)
+        return {name for name in self.latent if part.reads(self.variables[name])}
+
+    def reads_play(self, outputs: Any) -> bool:
+        """Whether these outputs of the program depend on the context or the arm."""
+        return self.program.giving(outputs).reads(self.program.inputs[1])
+
+    def arm_axis(self, name: str) -> int | None:
+        """The axis of a site that lies in the plate of arms."""
+        site = self.sites[name]
+        return next(
+            (axis for axis, plate in site.plates.items() if plate == "arm" and site.shape[axis] == self.n_arms), None
+        )
+
+    def prior(self, name: str, values: Values) -> dist.Distribution:
+        """A site's prior, given the sites before it."""
+        return self._priors[name](values, None)
+
+    def log_factors(self, values: Values) -> Array:
+        """What `numpyro.factor` and other observed sites add to the log prior."""
+        return sum(self._factors(values, None).values(), jnp.zeros(()))
+
+    def play(self, values: Values, play: Play) -> tuple[dist.Distribution, Array]:
+        """The outcome's distribution and the expected reward."""
+        return self.run(self._play, values, Inputs.of(self.schema, play), {})
+
+    def played(self, values: Values, inputs: Inputs) -> tuple[dist.Distribution, Array]:
+        """The same, just as the function wrote it."""
+        return self._play(values, inputs)
+
+    def run(self, program: Program, values: Values, inputs: Inputs, played: Any) -> Any:
+        """Run a part of the program with its lookups moved first."""
+        given = program.inputs[1]
+        counts = [len(column.levels) for column in self.schema.columns if column.levels]
+        levels = dict(zip(given.categories, counts, strict=True))
+        return program(values, inputs, apply=looking_up_first(program, given.position, played, levels))
+
+    def pooled(self, context: Array) -> Array:
+        """The context with each unseen category moved to the slot that learns from them all."""
+        if not self.widened:
+            return context
+        unseen = [len(column.levels or ()) if column.name in self.widened else np.nan for column in self.schema.columns]
+        return context + (context == np.array(unseen))
+
+    def constrain(self, free: Values) -> Values:
+        """The sites' values from their unconstrained ones."""
+        values: Values = {}
+        for name in self.latent:
+            values[name] = dist.biject_to(self.prior(name, values).support)(free[name])
+        return values
+
+    def log_jacobian(self, free: Values, values: Values) -> Array:
+        """The log density of the unconstrained values, less that of the constrained ones."""
+        transforms = {name: dist.biject_to(self.prior(name, values).support) for name in self.latent}
+        terms = (jnp.sum(each.log_abs_det_jacobian(free[name], values[name])) for name, each in transforms.items())
+        return sum(terms, jnp.zeros(()))
+
+    def log_prior(self, values: Values) -> Array:
+        """The log prior density of the sites' values, exactly as stated."""
+        return sum(
+            (jnp.sum(self.prior(name, values).log_prob(values[name])) for name in self.latent), self.log_factors(values)
+        )
+
+    def smooth_log_prior(self, free: Values) -> Array:
+        """The log density of the unconstrained values, made proper and smooth enough to have a mode."""
+        values = self.constrain(free)
+        total = self.log_factors(values) + self.log_jacobian(free, values)
+        for name in self.latent:
+            law = self.prior(name, values)
+            if densities.is_flat(law):
+                sd = densities.FLAT_SD if densities.is_unbounded(law) else densities.FLAT_CONSTRAINED_SD
+                total -= jnp.sum((free[name] / sd) ** 2) / 2
+            else:
+                total += densities.smooth_log_density(law, values[name])
+        return total
+
+    def start(self) -> Values:
+        """Unconstrained values near the middle of the prior."""
+        free: Values = {}
+        values: Values = {}
+        for name in self.latent:
+            law = self.prior(name, values)
+            free[name] = densities.typical_value(law)
+            values[name] = dist.biject_to(law.support)(free[name])
+        return free
+
+    def sample(self, key: PRNGKeyArray) -> Values:
+        """One draw from the prior."""
+        values: Values = {}
+        for name, each in zip(self.latent, jax.random.split(key, len(self.latent)), strict=True):
+            law = self.prior(name, values)
+            if densities.is_flat(law):
+                raise ValueError(f"site {name!r} has a flat prior, which cannot be drawn from; give it a proper one")
+            values[name] = jnp.asarray(law.sample(each), float)
+        if self.stated.factors:
+            raise ValueError(
+                f"the prior has the factor {next(iter(self.stated.factors))!r}, so it cannot be drawn from"
+            )
+        return values
+
+    def _check(self) -> None:
+        for name, statement in (self.stated.priors | self.stated.factors).items():
+            if self.reads_play(statement):
+                raise ValueError(
+                    f"the prior of site {name!r} depends on the context or the arm, but one prior serves all rounds; "
+                    f"move that dependence into the distribution of {OUTCOME!r}, or put the site in "
+                    'numpyro.plate("arm", n_arms) with an array of priors'
+                )
+        if not self.parents(self.stated.outcome):
+            raise ValueError(
+                f"site {OUTCOME!r} depends on no latent site, so there is nothing to learn; declare the unknowns "
+                "with numpyro.sample, and use them in its distribution"
+            )
+        if not self.parents(self.stated.reward):
+            raise ValueError(
+                f"the expected reward depends on no latent site, so no outcome could change a decision; state it with "
+                f'numpyro.deterministic("expected_reward", ...), from the parameters and not from the value of {OUTCOME!r}'
+            )
+        for name, site in self.sites.items():
+            for axis, plate in site.plates.items():
+                if plate == "arm" and site.shape[axis] != self.n_arms:
+                    raise ValueError(
+                        f"site {name!r} is in a plate of {site.shape[axis]} arms, but the model has {self.n_arms}; "
+                        'add an argument named n_arms, and write numpyro.plate("arm", n_arms)'
+                    )

@@ -1,0 +1,292 @@
+"""`Model`: a NumPyro function, its arms and its context."""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+from jaxtyping import Array, PRNGKeyArray
+from numpyro.distributions import Distribution
+
+from bayesbandits.arms import Arms
+from bayesbandits.beliefs.history import History, chunks
+from bayesbandits.beliefs.parametric import Parametric
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.structure import Play
+from bayesbandits.models import densities
+from bayesbandits.models.base import BaseModel
+from bayesbandits.models.draws import Draws, posterior_draws
+from bayesbandits.models.engine import Engine
+from bayesbandits.models.sites import Site, describe_sites, in_words
+from bayesbandits.models.tracing import OUTCOME, REWARD, Values
+from bayesbandits.numerics import in_float64, threefry_key
+from bayesbandits.tables import Schema, cells
+
+
+class Model(BaseModel):
+    """A reward model: a NumPyro function for one arm in one round.
+
+    The site `"y"` is the outcome. Planners maximise the deterministic site `"expected_reward"`, or else the mean
+    of `"y"`. Sites in `numpyro.plate("arm", n_arms)` are per-arm. The function is traced once, and its structure
+    decides the belief: conjugate where that can be proven, and Laplace otherwise. Print the model to see which.
+
+    Args:
+        fn: takes `(context, arm)`, and may also name `position`, `n_arms` and `features`. `arm` is the arm's
+            number where `arms` lists numbers, and its position otherwise.
+        arms: a count, or a list of names or numbers.
+        context: None, the length of a vector, or an example table. With a table, `fn` gets a mapping from column
+            name to number, unscaled, with a category as its position among the sorted levels.
+        arm_features: a row of numbers for each arm. A table is standardised, with an indicator for each level.
+        payoff: each arm's value per unit of reward, such as its price.
+        coords: labels for the entries of other plates, by the plate's name.
+
+    Raises:
+        ValueError: if the function cannot be supported. The message names the site and the fix.
+    """
+
+    @in_float64
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        arms: Any,
+        context: Any = None,
+        arm_features: Any = None,
+        payoff: Any = None,
+        coords: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise ValueError(f"fn is {fn!r:.80}; pass a NumPyro function of (context, arm)")
+        self.fn, self.arms, self.schema = fn, Arms.of(arms, arm_features, payoff), Schema.of(context)
+        self._coords = dict(coords or {})
+        self._engines: dict[int, Engine] = {}
+        self._check()
+
+    @property
+    def method(self) -> str:
+        """How the belief is updated."""
+        return self._engine.method
+
+    @functools.cached_property
+    @in_float64
+    def sites(self) -> dict[str, Site]:
+        """The latent sites, and the deterministic ones that do not depend on the context or the arm."""
+        return describe_sites(self._engine.joint, self._coords)
+
+    @property
+    def any_number(self) -> bool:  # type: ignore[override]
+        engine = self._engine
+        per_arm = any(engine.joint.arm_axis(name) is not None for name in engine.joint.latent)
+        return self.arms.numeric and not (per_arm or engine.reads_position or engine.reads_features)
+
+    @functools.cached_property
+    def interchangeable_arms(self) -> bool:  # type: ignore[override]
+        if self.recipe is not None:
+            return True
+        if self._engine.reads_position:
+            return False
+        try:
+            wider = self.with_arms(self.arms.padded(len(self.arms) + 1))._engine.prior
+        except (ValueError, TypeError):  # The function is written for this many arms.
+            return False
+        return wider.treats_arms_like(self._engine.prior)
+
+    def prior(self) -> Parametric:
+        """The belief before any outcome."""
+        return self._engine.prior.replace(arms=self.arms.table)
+
+    def with_arms(self, arms: Arms) -> Self:
+        other = copy.copy(self)
+        other.arms = arms
+        vars(other).pop("sites", None)
+        if len(arms) != len(self.arms):
+            other._engine  # noqa: B018  Built now, so that a function written for fewer arms fails here.
+        return other
+
+    def given(self, belief: Belief) -> "Model":
+        """This model with whatever its prior takes from the first outcomes filled in."""
+        return self
+
+    def outcome(
+        self, values: Values, context: Array, position: Array, value: Array, arms: Array, fresh: bool = False
+    ) -> tuple[Distribution, Array]:
+        """One play's outcome distribution and expected reward, at these values of the latent sites.
+
+        Unseen categories share one effect, as they do when rows are learned; with `fresh`, they get the prior's.
+        """
+        joint = self._engine.joint
+        play = self._engine.structure.play(arms, context, position, value)
+        law, reward = joint.play(values, play._replace(context=context) if fresh else play)
+        return _as_scalar(law), play.arm[1] * reward
+
+    @in_float64
+    def log_prior(self, values: Values) -> Array:
+        """The log prior density of the latent sites' values."""
+        return self._engine.joint.log_prior(values)
+
+    @in_float64
+    def derived(self, values: Values) -> Values:
+        """The deterministic sites in `sites`."""
+        return self._engine.joint.derived(values, None)
+
+    def prior_model(self) -> Callable[[], Values]:
+        """The prior alone, as a NumPyro function that returns the latent sites' values."""
+        joint = self._engine.joint
+
+        def prior() -> Values:
+            values: Values = {}
+            for name in joint.latent:
+                values[name] = numpyro.sample(name, joint.prior(name, values))
+            numpyro.factor("log_prior_factors", joint.log_factors(values))
+            return values
+
+        return prior
+
+    @in_float64
+    def prior_draws(self, key: PRNGKeyArray, count: int) -> Values:
+        """Draws of every site from the prior, as stated and not as approximated."""
+        return _prior_draws(self._engine, threefry_key(key), count)
+
+    @in_float64
+    def posterior_draws(self, belief: Any, key: PRNGKeyArray, count: int, history: History | None = None) -> Draws:
+        """Draws of every site from a belief. With its history, the hyperparameters are integrated over."""
+        return posterior_draws(self._engine, belief, key, count, history)
+
+    def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
+        possible = self._fixed_range or self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
+        return None if np.all(possible.holds(outcome)) else f"must be {possible}"
+
+    def possible_outcomes(self, rows: Rows) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return (self._fixed_range or self._range_at(rows)).holds(np.asarray(rows.outcome))
+
+    @in_float64
+    def fingerprint(self) -> dict[str, Any]:
+        sites = {name: list(site.shape) for name, site in self.sites.items() if site.latent}
+        context = [len(c.levels) - 1 if c.levels else c.mean + c.sd / 2 for c in self.schema.columns]
+        contexts = (
+            np.array([context]) if context else 0.2 + np.cos(np.arange(3 * self.schema.width)).reshape(3, -1) ** 2
+        )
+        numbers = np.asarray(_probe(self._engine, self.arms.table, contexts))
+        return {
+            "sites": sites,
+            "method": self.method,
+            "densities": np.nan_to_num(numbers, False, -1e300, 1e300, -1e300).tolist(),
+        }
+
+    def __repr__(self) -> str:
+        joint, live = self._engine.joint, [label for label in self.arms.labels if label is not None]
+        name = self.recipe[0] if self.recipe else getattr(self.fn, "__name__", "custom")
+        with jax.enable_x64(True):
+            outcome = in_words(joint, joint.stated.outcome)
+        objective = REWARD if REWARD in joint.stated.deterministic else f"the mean of {OUTCOME}"
+        lines = [
+            f"Model {name}",
+            f"  arms: {cells.listed(live)}",
+            f"  context: {cells.listed(self.schema.names) if self.schema.width else 'none'}",
+            *(
+                f"  {site.name}{'[' + ', '.join(site.dims) + ']' if site.dims else ''} ~ {site.prior}"
+                for site in self.sites.values()
+                if site.latent
+            ),
+            f"  {OUTCOME} ~ {outcome}",
+            f"  maximises: {'payoff × ' * self.arms.has_payoff}{objective}",
+            f"  update: {self.method}",
+        ]
+        return "\n".join(lines)
+
+    @property
+    def _engine(self) -> Engine:
+        count = len(self.arms)
+        if count not in self._engines:
+            self._engines[count] = Engine(self.fn, self.schema, self.arms)
+        return self._engines[count]
+
+    @functools.cached_property
+    @in_float64
+    def _fixed_range(self) -> densities.Range | None:
+        joint = self._engine.joint
+        lower, upper, whole = densities.Range.of(joint.stated.outcome)
+        if joint.reads_play([lower, upper]):
+            return None
+        bounds = (
+            joint.program.giving(bound)(None, None) if hasattr(bound, "aval") else bound for bound in (lower, upper)
+        )
+        return densities.Range(*(float(np.reshape(bound, ())) for bound in bounds), whole)  # type: ignore[call-arg]
+
+    @in_float64
+    def _range_at(self, rows: Rows) -> densities.Range:
+        bounds = [np.asarray(_bounds(self._engine, self.arms.table, piece)) for piece in chunks(rows)]
+        lower, upper = np.hstack([np.empty((2, 0)), *bounds])[:, : len(rows.arm)]
+        return densities.Range(lower, upper, self._engine.joint.stated.outcome.support.is_discrete)
+
+    def _check(self) -> None:
+        """Build the engine and its prior, so that a model that cannot work fails here."""
+        self._engine.prior  # noqa: B018
+
+
+def _as_scalar(law: Distribution) -> Distribution:
+    """A distribution over one number in an array of shape (1,), as one over a scalar."""
+    return _Squeezed(law) if law.shape() else law
+
+
+class _Squeezed(Distribution):
+    pytree_data_fields = ("inner",)
+
+    def __init__(self, inner: Distribution) -> None:
+        self.inner = inner
+        super().__init__(validate_args=False)
+
+    support = property(lambda self: densities.scalar_support(self.inner))  # type: ignore[assignment]
+    mean = property(lambda self: self.inner.mean.reshape(()))
+    variance = property(lambda self: self.inner.variance.reshape(()))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self.inner.sample(key, sample_shape).reshape(sample_shape)
+
+    def log_prob(self, value: Any) -> Array:
+        shape = jnp.shape(value)
+        return self.inner.log_prob(jnp.reshape(value, shape + self.inner.shape())).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _prior_draws(engine: Engine, key: PRNGKeyArray, count: int) -> Values:
+    values = jax.vmap(engine.joint.sample)(jax.random.split(key, count))
+    return values | jax.vmap(lambda draw: engine.joint.derived(draw, None))(values)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _bounds(engine: Engine, arms: Array, rows: Rows) -> Array:
+    def one(row: Rows) -> Array:
+        play = engine.structure.play(arms, row.context, row.arm.astype(int), row.value)
+        lower, upper, _ = densities.Range.of(engine.joint.play(engine.joint.constrain(engine.joint.start()), play)[0])
+        return jnp.stack([jnp.reshape(lower, ()), jnp.reshape(upper, ())]).astype(float)
+
+    return jax.vmap(one, out_axes=1)(rows)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _probe(engine: Engine, arms: Array, contexts: Array) -> Array:
+    """The log prior, rewards and log likelihoods at fixed points: the same numbers under any version of JAX."""
+    joint, numbers = engine.joint, []
+    for turn in (1, 2):
+        free = {
+            name: at + 0.01 * turn * np.sin(turn + place + np.arange(at.size)).reshape(at.shape)
+            for place, (name, at) in enumerate(joint.start().items())
+        }
+        values = joint.constrain(free)
+
+        def one(context: Array, position: Array, values: Values = values) -> Array:
+            law, reward = joint.play(values, Play(context, position, arms[position]))
+            outcomes = (0.0, 1.0, 3.0) if law.support.is_discrete else (0.25, 0.75, 3.0)
+            return jnp.stack([reward, *(law.log_prob(jnp.asarray(y)).reshape(()) for y in outcomes)])
+
+        positions = np.unique(np.linspace(0, len(arms) - 1, 5).astype(int))
+        numbers += [
+            joint.log_prior(values)[None],
+            jax.vmap(jax.vmap(one, (None, 0)), (0, None))(contexts, positions).ravel(),
+        ]
+    return jnp.concatenate(numbers)

@@ -1,0 +1,129 @@
+"""A traced function as a list of primitive operations, which can be cut, inspected and run again."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+Atom = Any  # a variable or a literal of a jaxpr
+Read = Callable[[Atom], Any]
+
+# Operations that only select or rearrange the entries of their first operand.
+REARRANGING = frozenset(
+    {"broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "slice", "rev", "dynamic_slice", "gather"}
+)
+
+
+class Program:
+    """The equations that lead from a pytree of input variables to a pytree of outputs."""
+
+    def __init__(self, inputs: tuple[Any, ...], outputs: Any, equations: Iterable[JaxprEqn], constants: dict[Var, Any]):
+        self.inputs, self.outputs, self.constants = inputs, outputs, constants
+        given, self.needed, kept = set(jax.tree.leaves(inputs)), variables(outputs), []
+        for equation in reversed(list(equations)):
+            if any(result in self.needed and result not in given for result in equation.outvars):
+                kept.append(equation)
+                self.needed |= variables(equation.invars)
+        self.equations = kept[::-1]
+        self.source = {result: equation for equation in kept for result in equation.outvars if result not in given}
+
+    @classmethod
+    def trace(cls, function: Callable[..., Any], *examples: Any) -> "Program":
+        """Trace on the examples' shapes. Calls are inlined, and a repeated expression is computed once."""
+        with jax.disable_jit():
+            closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+        jaxpr, first, equations = closed.jaxpr, {}, []  # type: ignore[var-annotated]
+        same: dict[Var, Atom] = {}
+
+        def current(atom: Atom) -> Atom:
+            return atom if isinstance(atom, Literal) else same.get(atom, atom)
+
+        constants = {}
+        for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
+            constants[variable] = np.asarray(value)
+            same[variable] = first.setdefault(_content(constants[variable]), variable)
+        for equation in jaxpr.eqns:
+            equation = equation.replace(invars=[current(atom) for atom in equation.invars])
+            operands = tuple(_content(atom.val) if isinstance(atom, Literal) else atom for atom in equation.invars)
+            # Parameters hold inner jaxprs, which compare by identity; their text compares by content.
+            earlier = first.setdefault((equation.primitive, operands, repr(equation.params)), equation)
+            if earlier is equation:
+                equations.append(equation)
+            else:
+                same.update(zip(equation.outvars, earlier.outvars, strict=True))
+        inputs = jax.tree.unflatten(jax.tree.structure(examples), jaxpr.invars)
+        return cls(
+            inputs, jax.tree.unflatten(jax.tree.structure(shapes), map(current, jaxpr.outvars)), equations, constants
+        )
+
+    def giving(self, outputs: Any, inputs: tuple[Any, ...] | None = None) -> "Program":
+        """The part that computes other outputs, from other inputs if they are given."""
+        return Program(self.inputs if inputs is None else inputs, outputs, self.equations, self.constants)
+
+    def reads(self, inputs: Any) -> bool:
+        """Whether the outputs depend on any of these inputs."""
+        return not self.needed.isdisjoint(variables(inputs))
+
+    def __call__(self, *arguments: Any, apply: Callable[[JaxprEqn, Read], Any] | None = None) -> Any:
+        """Run it. An argument that is not read may be None. `apply` may compute equations in its own way."""
+        values = dict(self.constants)
+
+        def bind(variable: Var, argument: Any) -> None:
+            if variable in self.needed:
+                values[variable] = jnp.asarray(argument, variable.aval.dtype)  # type: ignore[attr-defined]
+
+        for inputs, argument in zip(self.inputs, arguments, strict=True):
+            if argument is not None:
+                jax.tree.map(
+                    bind, inputs, {key: argument.get(key) for key in inputs} if type(inputs) is dict else argument
+                )
+
+        def read(atom: Atom) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
+
+        for equation in self.equations:
+            results = None if apply is None else apply(equation, read)
+            results = evaluate(equation, map(read, equation.invars)) if results is None else [results]
+            values.update(zip(equation.outvars, results, strict=True))
+        return jax.tree.map(lambda atom: jnp.asarray(read(atom), atom.aval.dtype), self.outputs)
+
+    def made_by(self, atom: Atom) -> tuple[str, list[Atom]]:
+        """The name and the operands of the operation behind an atom; no name for an input or a constant."""
+        equation = self.source.get(atom) if isinstance(atom, Var) else None
+        return ("", []) if equation is None else (equation.primitive.name, list(equation.invars))
+
+    def original(self, atom: Atom) -> Atom:
+        """The scalar that this one repeats, looking through casts, reshapes and JAX's wrapping of negative indices."""
+        name, operands = self.made_by(atom)
+        if name in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy") and atom.aval.size == 1:
+            return self.original(operands[0])
+        if name == "select_n" and len(operands) == 3:
+            test, compared = self.made_by(operands[0])
+            if (
+                test == "lt"
+                and isinstance(compared[1], Literal)
+                and compared[1].val == 0
+                and compared[0] is operands[1]
+            ):
+                return self.original(operands[1])
+        return atom
+
+
+def evaluate(equation: JaxprEqn, operands: Iterable[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's operation, with some of its parameters changed."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def variables(tree: Any) -> set[Var]:
+    """The variables among a pytree's atoms."""
+    return {atom for atom in jax.tree.leaves(tree) if isinstance(atom, Var)}
+
+
+def _content(value: Any) -> tuple[Any, ...]:
+    array = np.asarray(value)
+    return array.dtype.str, array.shape, array.tobytes()

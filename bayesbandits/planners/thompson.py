@@ -1,0 +1,44 @@
+"""Posterior sampling."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, PerArm
+from bayesbandits.planners.protocol import Planner, Situation, check_setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Thompson(Planner):
+    """Play the best arm under one joint draw from the belief: LinTS on the linear belief, NeuralTS on the neural.
+
+    The propensity is exact between two arms whose difference is normal, and is estimated from draws otherwise.
+
+    Attributes:
+        scale: multiplies the spread of the draw. By default the belief's own: 1, or less for a neural one.
+    """
+
+    scale: float | None = None
+
+    def __post_init__(self) -> None:
+        check_setting(self, "scale")
+
+    def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        return situation.belief.draw(key, situation.context, self._scale(situation.belief))
+
+    def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        belief, available = situation.belief, situation.available
+        ranking = belief.ranking(situation.context)
+        if ranking is None:
+            return super().probabilities(situation, key)
+        sign = available * (3 - 2 * jnp.cumsum(available))  # +1 for the first available arm, -1 for the second
+        gap = sign @ jnp.where(available, ranking.mean, 0)
+        shared, own = (jnp.where(available[:, None], part, 0) for part in (ranking.shared, ranking.own))
+        sd = self._scale(belief) * jnp.sqrt(jnp.sum((sign @ shared) ** 2) + jnp.sum(own**2))
+        pair = available * jax.scipy.special.ndtr(sign * jnp.where(gap == 0, 0, gap / sd))
+        return jax.lax.cond(available.sum() == 2, lambda: pair, lambda: Planner.probabilities(self, situation, key))
+
+    def _scale(self, belief: Belief) -> float:
+        return belief.exploration[1] if self.scale is None else self.scale
