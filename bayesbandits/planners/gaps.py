@@ -78,5 +78,11 @@ def first(mask: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
     return position == jnp.min(jnp.where(mask, position, mask.size))
 
 
+def alike(scores: Scores, reward: PerArm, arm: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
+    """The arms that are as good, as uncertain and as noisy as this one. An approximation must not tell them apart."""
+    traits = jnp.stack([reward, scores.sd, scores.noise])
+    return jnp.isclose(traits, jnp.sum(jnp.where(arm, traits, 0), -1, keepdims=True), 1e-12, 0).all(0) | arm
+
+
 def _nonzero(slope: PerArm) -> PerArm:
     return jnp.where(slope == 0, TINY, slope)

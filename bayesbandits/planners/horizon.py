@@ -51,6 +51,11 @@ class HorizonPlanner(Planner):
         """The discount of one backup, which is 1 when there is none."""
         return 1.0 if self.discount is None else self.discount
 
+    @property
+    def first_rounds(self) -> float:
+        """`rounds_left` at the first decision, as a plain number."""
+        return (self.horizon or self.least_rounds) if self.discount is None else 1 / (1 - self.discount)
+
     def rounds_left(self, made: Array | int) -> Float[Array, ""]:
         """The decisions to plan for after `made` of them, this one included; 1 / (1 - discount) if discounted."""
         made = jnp.asarray(made, float)

@@ -1,0 +1,69 @@
+"""The Gittins index, discounted or with a finite horizon."""
+
+import dataclasses
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, Context, PerArm
+from bayesbandits.planners import beta_index, normal_index
+from bayesbandits.planners.beta_index import BetaIndex
+from bayesbandits.planners.horizon import HorizonPlanner
+from bayesbandits.planners.protocol import Situation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gittins(HorizonPlanner):
+    """Play the arm with the highest index: the sure reward for which one would just give up pulling that arm.
+
+    With a discount and independent arms this is the Bayes-optimal policy, and with a horizon it is close to it.
+    Beta-Bernoulli arms get their own index. Any other arm gets that of a normal arm on the link scale, taken by
+    itself: where arms share parameters or contexts vary, `Lookahead` does better.
+
+    Example:
+        >>> round(Gittins(discount=0.9).beta_index(1, 1), 4)
+        0.7029
+    """
+
+    randomised: ClassVar[bool] = False
+
+    def solve(self, belief: Belief, width: int, progress: bool) -> BetaIndex | None:
+        counts = belief.beta_counts()
+        return None if counts is None else beta_index.table_for(*counts, self.discount)
+
+    def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        belief, context, rounds = situation.belief, situation.context, self.rounds_left(situation.state)
+        if situation.plan is not None:
+            return beta_indices(situation.plan, belief, context, rounds)
+        scores = belief.scores(context)
+        reach = scores.sd * normal_index.bonus(normal_index.pulls_seen(scores), rounds, self.discount is not None)
+        # A reward may fall as its score rises, or peak in between.
+        candidates = [belief.rewards(context, scores.mean + side * reach) for side in (-1, 0, 1)]
+        return jnp.fmax(jnp.fmax(candidates[0], candidates[2]), candidates[1])
+
+    def beta_index(self, a: float, b: float) -> float:
+        """The index of a Bernoulli arm whose rate is Beta(a, b), at the first decision, to five digits."""
+        _check_positive(a=a, b=b)
+        return beta_index.solve_index(a, b, self.first_rounds, self.discount is not None)
+
+    def normal_index(self, mean: float, sd: float, noise_sd: float = 1.0) -> float:
+        """The index of a normal arm whose mean has this posterior, at the first decision, to four digits."""
+        _check_positive(sd=sd, noise_sd=noise_sd)
+        bonus = normal_index.solve_bonus((noise_sd / sd) ** 2, self.first_rounds, self.discount is not None)
+        return mean + sd * bonus.item() * (self.first_rounds > 1)
+
+
+def beta_indices(table: BetaIndex, belief: Belief, context: Context, rounds: Array) -> PerArm:
+    """Each Beta arm's index, in units of reward."""
+    a, b = belief.beta_counts()  # type: ignore[misc]
+    mean, sd = belief.moments(context)
+    rising = belief.rewards(context, jnp.ones_like(a)) >= belief.rewards(context, -jnp.ones_like(a))
+    return mean + sd * table.bonus(jnp.where(rising, a, b), jnp.where(rising, b, a), rounds)
+
+
+def _check_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not 0 < number < np.inf:
+            raise ValueError(f"{name} is {number!r}; pass a positive number")

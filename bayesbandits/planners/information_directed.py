@@ -1,0 +1,92 @@
+"""Information-directed sampling, in its variance-based form."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, PerArm, Scores, standard_normal
+from bayesbandits.numerics import make_key
+from bayesbandits.planners.gaps import TINY, alike, first
+from bayesbandits.planners.protocol import Planner, Situation, best_arms
+
+_MOST_DRAWS = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class InformationDirected(Planner):
+    """Mix at most two arms, so as to minimise (expected regret)² / (information about which arm is best).
+
+    An arm's information is Var(E[score | best arm]) / (var(score) + noise). It needs no horizon, and will play an
+    arm that cannot be the best when that is the cheapest way to learn.
+
+    Attributes:
+        draws: joint posterior draws behind both estimates. They change only when an outcome is observed, so the
+            mixture is a function of the planner's state, and propensities are exact.
+    """
+
+    draws: int = 128
+
+    def __post_init__(self) -> None:
+        if isinstance(self.draws, bool) or not isinstance(self.draws, int) or not 8 <= self.draws <= _MOST_DRAWS:
+            raise ValueError(f"draws is {self.draws!r}; pass a whole number from 8 to {_MOST_DRAWS:,}")
+
+    def start(self, plan: None, belief: Belief) -> Array:
+        return jnp.zeros((), int)
+
+    def observe(self, situation: Situation, arm: Array, outcome: Array) -> Array:
+        return situation.state + 1
+
+    def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        belief, context, available = situation.belief, situation.context, situation.available
+        scores = belief.scores(context)
+        moves = _mirrored_moves(scores, make_key(situation.state), self.draws // 2)
+        rewards = jax.vmap(lambda move: belief.rewards(context, scores.mean + move))(moves)
+        rewards = jnp.where(available, rewards, -jnp.inf)
+        regret = jnp.mean(rewards.max(-1, keepdims=True) - rewards, 0)
+        information = _explained_variance(moves, rewards.argmax(-1)) / jnp.maximum(scores.sd**2 + scores.noise, TINY)
+
+        one, other, share = least_ratio(regret, information, available)
+        reward = belief.rewards(context, scores.mean)
+        twins = (available & alike(scores, reward, arm) for arm in (one, other))
+        one, other = (mask / jnp.sum(mask, dtype=float) for mask in twins)
+        return jnp.where(jnp.isnan(regret).any(), jnp.nan, (1 - share) * one + share * other)
+
+
+def least_ratio(regret: PerArm, information: PerArm, available: Bool[Array, " arms"]) -> tuple[Array, Array, Array]:
+    """The two arms, as masks, and the second one's chance, that minimise regret² / information.
+
+    The best mixture lies on an edge of the arms' convex hull. From the greedy arm, finding the best partner of the
+    last one found reaches that edge in a few passes, each linear in the number of arms.
+    """
+    regret = jnp.where(available, regret, 0)
+    regret /= jnp.maximum(regret.max(), TINY)
+    information = information / jnp.maximum(information.max(), TINY) + 1e-12
+    one = other = first(best_arms(-regret, available))
+    for _ in range(3):
+        one = other
+        cost, gain = (jnp.sum(jnp.where(one, part, 0)) for part in (regret, information))
+        dearer, richer = regret - cost, information - gain
+        # The ratio is convex in the share, and stationary at cost / dearer - 2 gain / richer.
+        inner = jnp.clip(cost / dearer - 2 * gain / richer, 0, 1)
+        share = jnp.where(dearer * richer > 0, inner, (dearer < 0) | (richer > 0))
+        other = first(best_arms(-((cost + share * dearer) ** 2) / (gain + share * richer), available))
+    return one, other, jnp.sum(jnp.where(other, share, 0))
+
+
+def _mirrored_moves(scores: Scores, key: PRNGKeyArray, pairs: int) -> Float[Array, "draws arms"]:
+    """Joint draws of the scores' deviations from their means, each with its mirror image."""
+    arms, shared = scores.shared.shape
+    noise = standard_normal(key, pairs * (shared + arms)).reshape(pairs, -1)
+    moves = noise[:, :shared] @ scores.shared.T + noise[:, shared:] * jnp.sqrt(jnp.sum(scores.own**2, -1))
+    return jnp.concatenate([moves, -moves])
+
+
+def _explained_variance(moves: Float[Array, "draws arms"], best: Array) -> PerArm:
+    """Var(E[move | best arm]), for moves whose mean is zero."""
+    draws, arms = moves.shape
+    # With more arms than draws, a group is named after its first draw, which keeps the cost linear in the arms.
+    group = best if arms <= draws else (best[:, None] == best).argmax(-1)
+    members = (group == jnp.arange(min(arms, draws))[:, None]).astype(float)
+    return jnp.sum((members @ moves) ** 2 / jnp.maximum(members.sum(-1, keepdims=True), 1), 0) / draws

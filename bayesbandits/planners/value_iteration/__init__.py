@@ -1,0 +1,1 @@
+"""Value iteration on the belief MDP."""
