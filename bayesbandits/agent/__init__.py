@@ -1,0 +1,1 @@
+"""The live agent: its compiled round, its ledger of decisions and its file."""

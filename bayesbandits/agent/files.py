@@ -1,0 +1,251 @@
+"""A whole agent into its file and out again.
+
+A file holds the ledger and the counters as they are now, and the learner as a snapshot with the changes since. It
+also keeps every row that was learned, by label, from which a changed model can be fitted.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import secrets
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesbandits.agent import identity, snapshot
+from bayesbandits.agent.desk import Desk
+from bayesbandits.agent.encoding import Encoded, decode, encode
+from bayesbandits.agent.learner import Learner
+from bayesbandits.agent.ledger import Columns, Ledger
+from bayesbandits.agent.roster import Roster
+from bayesbandits.agent.settings import Settings, length
+from bayesbandits.agent.storage import FilePath, Head, StorageError, Store, UnreadableFile
+from bayesbandits.arms import Arms
+from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.models.base import BaseModel
+from bayesbandits.planners.protocol import Planner
+from bayesbandits.tables import Schema
+
+_PARTS = ("setup", "roster", "learner", "notes")
+_LESSONS_AT_ONCE = 20_000
+_BLANK = Head("", "", 0, False, 0, 0, 0, 0, 0, 0)
+
+
+class Contents(NamedTuple):
+    """What was read from a file in one transaction, before any slow work is done with it."""
+
+    head: Head
+    parts: dict[str, Any]
+    changes: list[Encoded]
+    decisions: Columns
+
+
+def read(store: Store, closed: bool) -> Contents:
+    """The agent in a file, with its open decisions and, if wanted, the latest closed ones."""
+    store.require_agent()
+    head, parts = store.head(), {name: decode(store.part(name)) for name in _PARTS}
+    since = head.made - closed * parts["setup"]["settings"]["ledger_size"]
+    decisions = store.decisions(parts["setup"]["model"]["schema"].width, since)
+    changes = store.changes_after(head.snapshot_revision)
+    if len(changes) != head.revision - head.snapshot_revision:
+        raise store.damaged("some changes are missing")
+    return Contents(head, parts, changes, decisions)
+
+
+def restore(contents: Contents, model: BaseModel | None, planner: Planner | None) -> Desk:
+    """The agent as it was, after checking that the model and planner are the ones it had."""
+    setup, roster = contents.parts["setup"], Roster(*contents.parts["roster"])
+    base = identity.stored_model(setup["model"], model, roster, replay=False)
+    learner = snapshot.restore(contents.parts["learner"], base, planner, length(setup["settings"]["half_life"]))
+    for change in contents.changes:
+        repeat(learner, decode(change)["calls"])
+    desk = _desk(contents, base, roster, learner)
+    desk.seen[contents.head.version] = learner.learned
+    return desk
+
+
+def repeat(learner: Learner, calls: Iterable[tuple[Any, ...]]) -> None:
+    """Do to a learner what a journal says was done to another copy of it."""
+    for name, *arguments in calls:
+        if name not in Learner.JOURNALLED:
+            raise UnreadableFile(f"the file holds a change of the unknown kind {name!r:.40}; restore a backup")
+        getattr(learner, name)(*arguments)
+    learner.flush()
+
+
+def replay(store: Store, contents: Contents, model: BaseModel | None, planner: Planner | None) -> Desk:
+    """The agent with its stored rows learned afresh, by a model and planner that may differ from those it had."""
+    setup, roster, head = contents.parts["setup"], Roster(*contents.parts["roster"]), contents.head
+    base, old = identity.stored_model(setup["model"], model, roster, replay=True), setup["model"]["schema"]
+    if roster.original:
+        roster = Roster(base.arms)
+    elif base.arms != setup["model"]["arms"]:
+        raise ValueError("this agent's arms were added or retired, so a replay cannot change their features or payoffs")
+    model = base if roster.original else base.with_arms(roster.known)
+    belief, width = model.prior(), model.schema.width
+    learner = Learner(model, History(belief, width), length(setup["settings"]["half_life"]), 0)
+    decisions = contents.decisions | {"context": _recoded(contents.decisions["context"], old, model.schema)}
+    decisions["shown"] = np.fromiter(
+        (shown if shown is None else _recoded(shown, old, model.schema) for shown in decisions["shown"]), object
+    )
+    desk = _desk(contents._replace(decisions=decisions), base, roster, learner)
+    lessons, stored = map(decode, store.lessons()), 0
+    while group := list(itertools.islice(lessons, _LESSONS_AT_ONCE)):
+        arms = np.fromiter(itertools.chain.from_iterable(lesson["arms"] for lesson in group), object)
+        table = np.concatenate([lesson["table"] for lesson in group])
+        stored += len(arms)
+        if not (model.any_number and model.arms.numeric):
+            # An arm whose position has gone to another has no parameters left to learn.
+            known = set(roster.known.labels)
+            kept = np.array([arm in known for arm in arms], bool)
+            arms, table = arms[kept], table[kept]
+        outcome, weight, when = table[:, :3].T
+        rows = model.rows(_cells(table[:, 3:], old) if width else None, arms, outcome)
+        weight = weight * 2.0 ** ((when - desk.clock) / learner.half_life)
+        belief = learner.history.learn(belief, rows._replace(weight=weight))
+    if stored < head.learned:
+        warnings.warn(
+            f"the file holds {stored:,} of the {head.learned:,} rows that the agent had learned, and only those were "
+            "replayed; add the others with `update`",
+            stacklevel=4,
+        )
+    learner.aged_to, learner.learned = desk.clock, stored
+    learner.attach(planner or identity.stored_planner(contents.parts["learner"]["planner"], None), belief)
+    desk.seen[head.version] = stored
+    return desk
+
+
+def save(desk: Desk, path: FilePath, overwrite: bool, source: Store | None) -> None:
+    """Write an agent in one transaction. One that lives in the file `source` takes its whole log along."""
+    parts, decisions = _parts(desk), desk.ledger.columns(desk.ledger.kept_rows())
+    try:
+        with contextlib.closing(Store(path, create=True)) as store, store.transaction(write=True):
+            head = None if store.is_blank() else store.head()
+            if head and head.shared and head.version not in desk.seen and not overwrite:
+                raise StorageError(
+                    f"{store.path} is in use through Agent.open, and holds work that this agent has not seen. "
+                    "Open it to join in, save to another path, or pass overwrite=True to discard it"
+                )
+            follows = head is not None and head.version in desk.seen and source is None
+            written = write(store, desk, head if follows else None, source, parts, decisions)
+    except UnreadableFile as error:
+        if not overwrite:
+            raise UnreadableFile(f"{error}. To replace it, pass overwrite=True") from None
+        os.unlink(path)
+        return save(desk, path, False, source)
+    desk.seen.pop(head.version if head else "", None)
+    desk.seen[written.version] = desk.learner.learned
+
+
+def write(
+    store: Store,
+    desk: Desk,
+    previous: Head | None,
+    source: Store | None = None,
+    parts: dict[str, Encoded] | None = None,
+    decisions: Columns | None = None,
+) -> Head:
+    """Write an agent, keeping the log of the file's `previous` version if it has carried on from there."""
+    learner, ledger = desk.learner, desk.ledger
+    parts = parts or _parts(desk)
+    if previous is None:
+        store.clear()
+    else:
+        old = decode(store.part("setup"))["model"]["schema"]
+        if old != learner.model.schema:
+            _recode_log(store, old, learner.model.schema)
+        store.drop_open_decisions()
+        store.drop_changes(previous.revision)
+    if source is None:
+        write_lesson(store, *learner.latest(learner.learned - (desk.seen[previous.version] if previous else 0)))
+    else:
+        store.copy_log(source)
+    store.write_decisions(decisions or ledger.columns(ledger.kept_rows()))
+    for name, encoded in parts.items():
+        store.write("parts", name, encoded)
+    head = next_head(desk, previous or _BLANK._replace(identity=secrets.token_hex(8)))
+    head = head._replace(snapshot_revision=head.revision, backlog=0)
+    store.write_head(head)
+    return head
+
+
+def twin(desk: Desk) -> Desk:
+    """An independent agent in memory, as if this one had been saved and loaded."""
+    parts, ledger = {name: decode(part) for name, part in _parts(desk).items()}, desk.ledger
+    contents = Contents(next_head(desk, _BLANK), parts, [], ledger.columns(ledger.kept_rows()))
+    return restore(contents, desk.base, desk.learner.planner)
+
+
+def next_head(desk: Desk, head: Head) -> Head:
+    """The counters after one more write."""
+    counters = {"made": desk.ledger.made, "round": desk.round, "now": desk.now, "learned": desk.learner.learned}
+    return head._replace(version=secrets.token_hex(8), revision=head.revision + 1, **counters)  # type: ignore[arg-type]
+
+
+def write_lesson(store: Store, arms: Arms, rows: Rows, when: np.ndarray) -> None:
+    """Add learned rows to the log."""
+    for start in range(0, len(when), _LESSONS_AT_ONCE):
+        piece = slice(start, start + _LESSONS_AT_ONCE)
+        context, arm, value, outcome, weight = rows.take(piece)
+        labels = value.tolist() if arms.numeric else [arms.labels[position] for position in arm.tolist()]
+        table = np.column_stack([outcome, weight, when[piece], context])
+        store.write("lessons", None, encode({"arms": labels, "table": table}))
+
+
+def encoded_roster(roster: Roster) -> Encoded:
+    """A roster as a file holds it."""
+    return encode((roster.known, roster.retired, roster.original))
+
+
+def _parts(desk: Desk) -> dict[str, Encoded]:
+    setup = {"model": identity.describe_model(desk.base), "settings": dataclasses.asdict(desk.settings)}
+    return {
+        "setup": encode(setup | {"seed": desk.seed}),
+        "roster": encoded_roster(desk.roster),
+        "learner": encode(snapshot.describe(desk.learner)),
+        "notes": encode(desk.notes),
+    }
+
+
+def _desk(contents: Contents, base: BaseModel, roster: Roster, learner: Learner) -> Desk:
+    setup, head = contents.parts["setup"], contents.head
+    settings = Settings(**setup["settings"])
+    ledger = Ledger(base.schema.width, settings.ledger_size, head.made)
+    ledger.extend(contents.decisions)
+    desk = Desk(base, settings, setup["seed"], roster, learner, ledger)
+    desk.round, desk.now, desk.notes = head.round, head.now, contents.parts["notes"]
+    return desk
+
+
+def _cells(contexts: np.ndarray, schema: Schema) -> Any:
+    """Encoded contexts in a form that any model can be given. A category that was unseen is given a name."""
+    if not schema.columns:
+        return contexts
+    cells = schema.decode(contexts)
+    for index, column in enumerate(schema.columns):
+        if column.levels is not None:
+            cells[column.name][contexts[:, index] == len(column.levels)] = "(unseen)"
+    return cells
+
+
+def _recoded(contexts: np.ndarray, old: Schema, new: Schema) -> np.ndarray:
+    if not new.width:
+        return contexts[:, :0]
+    try:
+        return new.encode_many(_cells(contexts, old))
+    except ValueError as error:
+        raise ValueError(f"the stored contexts do not fit this model: {error}") from None
+
+
+def _recode_log(store: Store, old: Schema, new: Schema) -> None:
+    """Rewrite the contexts in a file's log for the model that has been replayed into it."""
+    decisions = store.decisions(old.width)
+    recoded = {"context": _recoded(decisions["context"], old, new), "shown": np.full(len(decisions["tag"]), None)}
+    store.write_decisions(decisions | recoded)
+    for sequence, lesson in enumerate(list(map(decode, store.lessons())), 1):
+        table = np.hstack([lesson["table"][:, :3], _recoded(lesson["table"][:, 3:], old, new)])
+        store.write("lessons", sequence, encode(lesson | {"table": table}))

@@ -1,0 +1,129 @@
+"""What a file says of its model and planner: enough to rebuild a built-in one, and to notice a changed one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import bayesbandits
+from bayesbandits import models
+from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode, fields_of
+from bayesbandits.agent.roster import Roster
+from bayesbandits.models.base import BaseModel
+from bayesbandits.planners.protocol import Planner
+from bayesbandits.tables import cells
+
+_REPLAY = "or pass replay=True to learn the stored rows again with this one"
+
+
+class ChangedModel(ValueError):
+    """The model or planner that was passed is not the one that the file was written with."""
+
+
+def check_model(model: Any) -> BaseModel:
+    """Refuse what is not a model."""
+    if not isinstance(model, BaseModel):
+        raise ValueError(
+            f"model is {model!r:.80}; pass bb.Model(fn, arms), or a built-in such as bb.models.linear(...)"
+        )
+    return model
+
+
+def check_planner(planner: Any) -> Planner:
+    """Refuse what is not a planner."""
+    if not isinstance(planner, Planner):
+        raise ValueError(f"planner is {planner!r:.80}; pass an instance, such as bb.Thompson() or bb.UCB()")
+    try:
+        hash(planner)
+    except TypeError:
+        raise ValueError(
+            f"{type(planner).__name__} cannot be hashed; make it a frozen dataclass, with tuples in place of lists"
+        ) from None
+    return planner
+
+
+def describe_model(model: BaseModel) -> dict[str, Any]:
+    """Plain data that stand for a model."""
+    return {"recipe": model.recipe, "arms": model.arms, "schema": model.schema, "fingerprint": model.fingerprint()}
+
+
+def stored_model(described: dict[str, Any], passed: Any, roster: Roster, replay: bool) -> BaseModel:
+    """The model for a file, on the arms that its agent began with."""
+    arms = described["arms"]
+    if passed is None:
+        if described["recipe"] is None:
+            raise ValueError("this agent has a custom model, and a file holds no code; pass the model as model=")
+        model = models.from_recipe(described["recipe"], arms, described["schema"])
+    else:
+        model = check_model(passed)
+    if not roster.original and model.arms != arms and set(model.arms.labels) == set(roster.labels):
+        model = model.with_arms(arms)
+    if model.arms.labels != arms.labels or model.arms.numeric != arms.numeric:
+        raise ChangedModel(
+            f"the model has the arms {cells.listed(model.arms.labels)}, but the stored one has "
+            f"{cells.listed(arms.labels)}; pass those, in that order, and change them with add_arm and retire_arm"
+        )
+    if not replay:
+        found = {"arms' features or payoffs": model.arms.to_data(), "context": model.schema.to_data()}
+        stored = {"arms' features or payoffs": arms.to_data(), "context": described["schema"].to_data()}
+        where = _difference(stored, found) or _difference(described["fingerprint"], model.fingerprint())
+        if where:
+            raise ChangedModel(
+                f"the model has changed since the agent was stored (it differs in {' / '.join(where[:-1])}); "
+                f"pass the model as it was, {_REPLAY}"
+            )
+    return model
+
+
+def describe_planner(planner: Planner) -> dict[str, Any]:
+    """Plain data that stand for a planner. A setting that is not plain data is left out."""
+    name, settings = type(planner).__name__, {}
+    for field, value in fields_of(planner).items():
+        try:
+            settings[field] = tuple(encode(value))
+        except Unstorable:
+            continue
+    built_in = _built_in(name) is type(planner) and len(settings) == len(fields_of(planner))
+    return {"name": name, "settings": settings, "built_in": built_in, "shown": f"{planner!r:.200}"}
+
+
+def stored_planner(described: dict[str, Any], passed: Any) -> Planner:
+    """The planner for a file."""
+    cls = _built_in(described["name"]) if described["built_in"] else None
+    rebuilt = cls and cls(**{field: decode(Encoded(*value)) for field, value in described["settings"].items()})
+    if passed is None:
+        if rebuilt is None:
+            raise ValueError(
+                f"this agent has the custom planner {described['shown']}, and a file holds no code; pass it as planner="
+            )
+        return rebuilt
+    found = describe_planner(check_planner(passed))
+    if passed != rebuilt and (found["name"], found["settings"]) != (described["name"], described["settings"]):
+        raise ChangedModel(
+            f"the planner is {found['shown']}, but the stored one is {described['shown']}; "
+            f"{'leave it out' if rebuilt else 'pass that'} and then assign agent.planner, {_REPLAY}"
+        )
+    return passed
+
+
+def _built_in(name: str) -> Any:
+    cls = getattr(bayesbandits, name) if name in bayesbandits.__all__ else None
+    return cls if isinstance(cls, type) and issubclass(cls, Planner) else None
+
+
+def _difference(stored: Any, found: Any) -> list[str]:
+    """The keys that lead to the first difference, then an empty one; nothing if there is none but rounding."""
+    stored, found = (
+        value.tolist() if isinstance(value, np.ndarray | np.generic) else value for value in (stored, found)
+    )
+    if isinstance(stored, dict) and isinstance(found, dict):
+        for key in {**stored, **found}:
+            if below := _difference(stored.get(key, ()), found.get(key, ())):
+                return [str(key), *below]
+        return []
+    if isinstance(stored, list | tuple) and isinstance(found, list | tuple) and len(stored) == len(found):
+        return next(filter(None, map(_difference, stored, found)), [])
+    if isinstance(stored, float) and isinstance(found, float):
+        same = math.isclose(stored, found, rel_tol=1e-7, abs_tol=1e-10) or (math.isnan(stored) and math.isnan(found))
+        return [] if same else [""]
+    return [] if stored == found else [""]

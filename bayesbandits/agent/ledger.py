@@ -1,0 +1,167 @@
+"""The decisions in memory, as columns: all that are still open, and the latest closed ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesbandits.agent.decision import Source
+
+# A decision is open while it is pending or held. A held outcome is learned when the decision's window closes.
+STATUSES = ("pending", "held", "learned", "expired", "defaulted", "failed")
+PENDING, HELD, LEARNED, EXPIRED, DEFAULTED, FAILED = range(len(STATUSES))
+
+Columns = dict[str, np.ndarray]
+
+# Each column's type, and what it holds until it is written.
+_COLUMNS: dict[str, tuple[type, Any]] = {
+    "number": (np.int64, 0),
+    "tag": (object, None),
+    "time": (float, 0),
+    "round": (np.int64, 0),  # the decisions and logged rows up to this one
+    "arm": (object, None),
+    "position": (np.int64, 0),
+    "available": (object, None),
+    "context": (float, 0),  # of the arm that was played
+    "shown": (object, None),  # every arm's context, if they differ and the planner will want them back
+    "status": (np.int8, PENDING),
+    "outcome": (float, np.nan),
+    "propensity": (float, np.nan),
+    "source": (object, None),  # of a propensity that is not known yet
+}
+
+
+class Ledger:
+    """Rows in the order of their numbers. A row's index holds only until more decisions are added."""
+
+    number: np.ndarray
+    tag: np.ndarray
+    time: np.ndarray
+    round: np.ndarray
+    arm: np.ndarray
+    position: np.ndarray
+    available: np.ndarray
+    context: np.ndarray
+    shown: np.ndarray
+    status: np.ndarray
+    outcome: np.ndarray
+    propensity: np.ndarray
+    source: np.ndarray
+
+    def __init__(self, width: int, keep: int, made: int = 0) -> None:
+        self.width, self.keep, self.made = width, keep, made
+        self.size = 0
+        # No row before this one is open past its deadline.
+        self._front = 0
+        # For an agent on a file: the numbers of the decisions that the current call has changed.
+        self.changed: set[int] | None = None
+        vars(self).update(self._blank(0))
+
+    def add(
+        self,
+        tag: str,
+        time: float,
+        round: int,
+        arm: Any,
+        position: int,
+        available: Any,
+        context: np.ndarray,
+        source: Source | None,
+    ) -> int:
+        """Record the next decision, and return its index."""
+        if self.size == len(self.number):
+            self._make_room(1)
+        row = self.size
+        self.number[row], self.tag[row], self.time[row], self.round[row] = self.made, tag, time, round
+        self.arm[row], self.position[row], self.available[row] = arm, position, available
+        self.context[row], self.source[row] = context, source
+        if self.changed is not None:
+            self.changed.add(self.made)
+        self.size, self.made = row + 1, self.made + 1
+        return row
+
+    def extend(self, columns: Mapping[str, Any]) -> None:
+        """Record many decisions, whose numbers rise from past the last one held."""
+        count = len(columns["number"])
+        if self.size + count > len(self.number):
+            self._make_room(count)
+        for name, values in columns.items():
+            getattr(self, name)[self.size : self.size + count] = values
+        if self.changed is not None:
+            self.changed.update(columns["number"].tolist())
+        self.size, self.made = self.size + count, max(self.made, int(columns["number"].max(initial=-1)) + 1)
+
+    def merge(self, columns: Columns) -> None:
+        """Take over what another process has recorded."""
+        rows, new = self.find_many(columns["number"], columns["tag"]), columns["number"] >= self.made
+        for name in ("status", "outcome"):
+            getattr(self, name)[rows[rows >= 0]] = columns[name][rows >= 0]
+        self.extend({name: values[new] for name, values in columns.items()})
+
+    def find(self, number: int, tag: str) -> int:
+        """A decision's index, or -1."""
+        row = number - self.made + self.size
+        if not (0 <= row < self.size and self.number.item(row) == number):
+            row = int(self.number[: self.size].searchsorted(number))
+        return row if row < self.size and self.number.item(row) == number and self.tag[row] == tag else -1
+
+    def find_many(self, numbers: np.ndarray, tags: Any) -> np.ndarray:
+        """`find` for many."""
+        if not self.size:
+            return np.full(len(numbers), -1)
+        rows = np.minimum(self.number[: self.size].searchsorted(numbers), self.size - 1)
+        return np.where((self.number[rows] == numbers) & (self.tag[rows] == tags), rows, -1)
+
+    def mark(self, rows: Any, status: Any, outcome: Any) -> None:
+        """Set the status and outcome at an index, or at an array of them."""
+        self.status[rows], self.outcome[rows] = status, outcome
+        if self.changed is not None:
+            self.changed.update(np.atleast_1d(self.number[rows]).tolist())
+
+    def take_back(self, number: int, tag: str, status: int) -> None:
+        """Drop an outcome that could not be learned."""
+        if (row := self.find(number, tag)) >= 0:
+            self.mark(row, status, np.nan)
+            self._front = min(self._front, row)
+
+    def overdue(self, column: np.ndarray, deadline: float) -> np.ndarray | None:
+        """The open rows whose `time` or `number` lies before the deadline, if any."""
+        while self._front < self.size and column.item(self._front) < deadline:
+            if self.status.item(self._front) <= HELD:
+                end = self._front + column[self._front : self.size].searchsorted(deadline)
+                return self._front + (self.status[self._front : end] <= HELD).nonzero()[0]
+            self._front += 1
+        return None
+
+    def open_rows(self) -> np.ndarray:
+        """The indices of the decisions that may still be learned from."""
+        return np.flatnonzero(self.status[: self.size] <= HELD)
+
+    def kept_rows(self) -> np.ndarray:
+        """The indices of the open decisions and of the latest `keep`."""
+        return np.flatnonzero((self.status[: self.size] <= HELD) | (self.number[: self.size] >= self.made - self.keep))
+
+    def columns(self, rows: np.ndarray) -> Columns:
+        """These rows, with their propensities worked out."""
+        unread = rows[np.isnan(self.propensity[rows])]
+        sources = self.source[unread]
+        for run in np.split(unread, np.flatnonzero(sources[1:] != sources[:-1]) + 1) if len(unread) else ():
+            self.propensity[run] = self.source[run[0]].propensities(self.number[run])
+            self.source[run] = None
+        return {name: getattr(self, name)[rows] for name in _COLUMNS if name != "source"}
+
+    def _blank(self, capacity: int) -> Columns:
+        columns = {}
+        for name, (dtype, blank) in _COLUMNS.items():
+            shape = (capacity, self.width) if name == "context" else capacity
+            columns[name] = np.full(shape, blank, dtype) if blank != 0 else np.zeros(shape, dtype)
+        return columns
+
+    def _make_room(self, count: int) -> None:
+        rows = self.kept_rows()
+        if self.changed:
+            rows = np.union1d(rows, np.flatnonzero(np.isin(self.number[: self.size], list(self.changed))))
+        grown = self._blank(len(rows) + max(count, len(rows) // 2, 256))
+        for name, column in grown.items():
+            column[: len(rows)] = getattr(self, name)[rows]
+        vars(self).update(grown, size=len(rows), _front=int(rows.searchsorted(self._front)))

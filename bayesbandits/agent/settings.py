@@ -1,0 +1,83 @@
+"""An agent's settings, checked once: how long it waits for outcomes and how fast it forgets."""
+
+import dataclasses
+import datetime
+import math
+import numbers
+import secrets
+from typing import Any
+
+import numpy as np
+
+from bayesbandits.tables import cells
+
+Duration = int | datetime.timedelta
+LEDGER_SIZE = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The arguments of `Agent` that stay fixed for its life."""
+
+    expire_after: Duration | None = None
+    default_outcome: float | None = None
+    half_life: Duration | None = None
+    ledger_size: int = LEDGER_SIZE
+
+    def __post_init__(self) -> None:
+        for name in ("expire_after", "half_life"):
+            object.__setattr__(self, name, _duration(name, getattr(self, name)))
+        if self.default_outcome is not None:
+            if self.expire_after is None:
+                raise ValueError("default_outcome is what an expired decision counts as; pass expire_after too")
+            object.__setattr__(self, "default_outcome", finite_number(self.default_outcome, "default_outcome"))
+        object.__setattr__(self, "ledger_size", whole_number(self.ledger_size, "ledger_size", least=0))
+
+
+def length(duration: Duration | None) -> float:
+    """A duration in its own unit, rounds or seconds."""
+    if duration is None:
+        return math.inf
+    return duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
+
+
+def by_clock(duration: Duration | None) -> bool:
+    """Whether a duration is clock time, as opposed to rounds."""
+    return isinstance(duration, datetime.timedelta)
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    """An argument that must be an integer."""
+    if not _is_whole(value) or value < least:
+        raise ValueError(f"{name} is {value!r}; pass a whole number from {least}")
+    return int(value)
+
+
+def finite_number(value: Any, name: str) -> float:
+    """An argument that must be one finite number."""
+    try:
+        number = float(value if cells.is_cell(value) else np.asarray(value).item())
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{name} is {value!r:.80}; pass one finite number")
+    return number
+
+
+def stream(seed: Any) -> int:
+    """The 63 bits that name a random stream; fresh ones without a seed."""
+    return secrets.randbits(63) if seed is None else whole_number(seed, "seed", least=0) % 2**63
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(cells.plain(value), numbers.Integral) and not isinstance(cells.plain(value), bool)
+
+
+def _duration(name: str, value: Any) -> Duration | None:
+    if isinstance(value, np.timedelta64):
+        value = value.astype("timedelta64[us]").item()
+    if isinstance(value, datetime.timedelta) and value.total_seconds() > 0:
+        return datetime.timedelta(seconds=value.total_seconds())
+    if value is not None and not (_is_whole(value) and value >= 1):
+        raise ValueError(f"{name} is {value!r}; pass a whole number of rounds from 1, or a positive datetime.timedelta")
+    return value if value is None else int(value)
