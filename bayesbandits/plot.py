@@ -8,7 +8,14 @@ import scipy.stats
 import xarray as xr
 from matplotlib.axes import Axes
 
-__all__ = ["final_regret", "regret"]
+from bayesbandits.diagnostics.posterior_plots import (
+    expected_rewards,
+    posterior_over_time,
+    probability_best,
+    pull_shares,
+)
+
+__all__ = ["expected_rewards", "final_regret", "posterior_over_time", "probability_best", "pull_shares", "regret"]
 
 _MOST_POINTS = 500
 _DASHES = ("-", "--", ":", "-.")

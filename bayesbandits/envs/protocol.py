@@ -92,6 +92,13 @@ def one_of(name: str, value: str, *choices: str) -> str:
     return value
 
 
+def whole(name: str, number: Any, least: int = 1) -> int:
+    """Return a count, after checking that it is one."""
+    if isinstance(number, bool) or not isinstance(number, int | np.integer) or number < least:
+        raise ValueError(f"{name} is {number!r}; pass a whole number, at least {least}")
+    return int(number)
+
+
 def _describe(schema: Schema) -> str:
     names = [f"{column.name}{list(column.levels) if column.levels else ''}" for column in schema.columns]
     return f"the columns {', '.join(names)}" if names else f"length {schema.width}"

@@ -97,4 +97,4 @@ def from_model(model: Model | Learner, contexts: Any = None) -> Rehearsal:
         jax.eval_shape(lambda key: source.prior_draws(key, 1), threefry_key(make_key(0)))  # refuses an improper prior
         return Rehearsal(source, rows, None)
     draws = source.posterior_draws(agent.belief, make_key(0), POSTERIOR_DRAWS, history).values
-    return Rehearsal(source, rows, draws)
+    return Rehearsal(source.given(agent.belief), rows, draws)

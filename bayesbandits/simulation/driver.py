@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bayesbandits import step
-from bayesbandits.envs.protocol import Env
+from bayesbandits.envs.protocol import Env, whole
 from bayesbandits.envs.rehearsal import Learner
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
@@ -23,12 +23,14 @@ from bayesbandits.planners.protocol import Planner
 from bayesbandits.simulation import executors
 from bayesbandits.simulation.entries import Entry, entries_of
 from bayesbandits.simulation.job import Job, bytes_of
+from bayesbandits.simulation.replay import blank_rows, checkpoints
 from bayesbandits.simulation.rounds import Played, Setup, run_seeds
 
 MAX_RESULT_BYTES = 8 * 2**30
 # A chunk's beliefs should fit a core's cache. Past this many runs, vectorising gains nothing more.
 _CHUNK_BYTES = 2**20
 _WIDEST_CHUNK = 64
+_REPLAY_BYTES = 2**27
 _TIMERS = ("seconds", "solve_seconds", "compile_seconds")
 
 Source = BaseModel | Learner | None
@@ -67,13 +69,12 @@ def simulate(
         `regret`, cumulative and expected, over `(planner, run, round)`. For each planner, the `seconds` spent
         playing, and apart from those the `solve_seconds` of its plan and its `compile_seconds`.
     """
-    for name, count in [("rounds", rounds), ("runs", runs), ("chunk", 1 if chunk is None else chunk)]:
-        _check_whole(name, count, least=1)
-    _check_whole("seed", 0 if seed is None else seed, least=0)
+    rounds, runs = whole("rounds", rounds), whole("runs", runs)
+    chunk = None if chunk is None else min(whole("chunk", chunk), runs)
+    seed = secrets.randbits(63) if seed is None else whole("seed", seed, least=0)
     entries = entries_of(env, model, planners)
-    result = _empty_result(entries, int(runs), int(rounds), record)
-    seed = secrets.randbits(63) if seed is None else int(seed)
-    seeds = run_seeds(seed, int(runs))
+    result = _empty_result(entries, runs, rounds, record)
+    seeds = run_seeds(seed, runs)
     result = result.assign_coords(agent_seed=("run", seeds[:, 1])).assign_attrs(seed=seed)
 
     console = Console(stderr=True)
@@ -82,7 +83,7 @@ def simulate(
     jobs = []
     for index, entry in enumerate(entries):
         with _timed(result.solve_seconds, index):
-            jobs.append(_job(entry, int(rounds), int(runs), chunk, record, shown))
+            jobs.append(_job(entry, rounds, runs, chunk, record, shown))
     with Progress(console=console, disable=not shown, transient=progress is None) as bar:
         for index, job in enumerate(jobs):
             tick = functools.partial(bar.advance, bar.add_task("", total=runs * rounds))
@@ -97,11 +98,6 @@ def simulate(
     return result
 
 
-def _check_whole(name: str, number: Any, least: int) -> None:
-    if isinstance(number, bool) or not isinstance(number, int | np.integer) or number < least:
-        raise ValueError(f"{name} is {number!r}; pass a whole number, at least {least}")
-
-
 @contextlib.contextmanager
 def _timed(timers: xr.DataArray, index: int) -> Iterator[None]:
     start = time.perf_counter()
@@ -111,18 +107,19 @@ def _timed(timers: xr.DataArray, index: int) -> Iterator[None]:
 
 def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, progress: bool) -> Job:
     width = entry.model.schema.width
-    planner = entry.planner
+    planner = entry.planner.for_model(entry.model)
     plan = step.plan_for(planner, entry.belief, width, progress)
     state = planner.start(plan, entry.belief)
     aligned = np.array_equal(entry.slots, np.arange(len(entry.env.arms)))
     setup = jax.device_put(Setup(entry.env, entry.slots, plan, planner, width, aligned))
-    chunk = _chunk_size(runs, bytes_of((entry.belief, state))) if chunk is None else int(min(chunk, runs))
-    return Job(entry, setup, state, rounds, chunk, record)
+    refits = checkpoints(entry.history, rounds) if entry.belief.relinearises else []
+    replay_bytes = bytes_of(blank_rows(entry.history, refits[-1])) if refits else 1
+    widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, state)), _REPLAY_BYTES // replay_bytes)
+    return Job(entry, setup, state, rounds, refits, chunk or _chunk_size(runs, widest), record)
 
 
-def _chunk_size(runs: int, run_bytes: int) -> int:
+def _chunk_size(runs: int, widest: int) -> int:
     """Equal chunks that keep every core busy. A large belief plays alone, where its loops and branches are real."""
-    widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // run_bytes)
     if widest < 4:
         return 1
     waves = math.ceil(runs / (widest * executors.cores()))

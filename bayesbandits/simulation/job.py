@@ -1,14 +1,15 @@
 """One entry's runs, played a chunk at a time: the host's loop around the compiled blocks of rounds."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+import itertools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
 from bayesbandits import step
-from bayesbandits.beliefs.history import next_checkpoint
 from bayesbandits.beliefs.protocol import Rows
 from bayesbandits.numerics import in_float64
 from bayesbandits.simulation import rounds as compiled
@@ -25,6 +26,7 @@ class Job:
     setup: Setup
     state: Any
     rounds: int
+    refits: list[int]  # the numbers of rounds after which the beliefs are relinearised
     chunk: int
     record: bool
 
@@ -34,9 +36,8 @@ class Job:
         start = (self.setup, self.entry.belief, self.state, np.zeros((self.chunk, 2), np.int64))
         runs = compiled.begin.eval_shape(*start)
         programs = [compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0)), compiled.begin.lower(*start)]
-        if self.entry.belief.relinearises:
-            refits = [last for _, last, refit in self._blocks() if refit]
-            programs += Replay(self.entry, self.chunk).programs(runs.belief, refits)
+        if self.refits:
+            programs.insert(0, self._replay().program(runs.belief))
         return programs
 
     @in_float64
@@ -45,40 +46,33 @@ class Job:
         size = len(seeds)
         padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
         runs = compiled.begin(self.setup, self.entry.belief, self.state, padded)
-        replay = Replay(self.entry, self.chunk) if self.entry.belief.relinearises else None
-        kept = []
-        for first, last, refit in self._blocks():
+        replay, kept = self._replay() if self.refits else None, []
+        for first, last in itertools.pairwise(sorted({*range(0, self.rounds, BLOCK), *self.refits, self.rounds})):
             runs, log, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(last - first))
             played = Played._make(np.asarray(part)[: last - first].swapaxes(0, 1) for part in log)
-            self._check(played, np.asarray(healthy), first_run, first)
-            if replay is not None:
+            self._check(played, np.asarray(healthy), runs.state, first_run, first)
+            if replay and last <= self.refits[-1]:
                 replay.append(self._rows(played))
-                if refit:
+                if last in self.refits:
                     runs = runs._replace(belief=replay.refit(runs.belief))
             kept.append([np.array(part[:size]) for part in played[: None if self.record else 1]])
             tick(size * (last - first))
         parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
         return Played(*parts) if self.record else Played(parts[0], None, None, None)
 
-    def _blocks(self) -> Iterator[tuple[int, int, bool]]:
-        """The first and the past-the-end round of each compiled call, and whether a refit follows it."""
-        known, first = self.entry.history.count, 0
-        while first < self.rounds:
-            due = next_checkpoint(known + first) - known if self.entry.belief.relinearises else self.rounds
-            last = min(first + BLOCK, due, self.rounds)
-            yield first, last, last == due < self.rounds
-            first = last
+    def _replay(self) -> Replay:
+        return Replay(self.entry.history, self.refits[-1], self.chunk)
 
     def _rows(self, played: Played) -> Rows:
         value = self.entry.model.arms.table[played.arm, 0]
         return Rows(played.context, played.arm, value, played.outcome, np.ones(played.arm.shape))
 
-    def _check(self, played: Played, healthy: np.ndarray, first_run: int, first_round: int) -> None:
+    def _check(self, played: Played, healthy: np.ndarray, states: Any, first_run: int, first_round: int) -> None:
         """Turn the first sign of trouble into an error that names its cause."""
         name, model = self.entry.name, self.entry.model
         failed = played.arm == step.NO_ARM
         trouble = failed | ~np.isfinite(played.regret + played.outcome) | ~healthy[:, None]
-        if first_round == 0 or trouble.any():
+        if first_round < BLOCK or trouble.any():
             # A mismatch shows at once, so the opening rounds are enough, until something breaks.
             rows = self._rows(played).take(np.cumsum(failed, axis=1) == 0)
             for row in np.flatnonzero(~model.possible_outcomes(rows))[:1]:
@@ -91,7 +85,9 @@ class Job:
             round = first_round + (np.argmax(trouble[run]) if healthy[run] else trouble.shape[1] - 1) + 1
             if not healthy[run]:
                 cause = self.entry.belief.failure
-            elif failed[run, round - first_round - 1]:
+            elif failed[run, at := round - first_round - 1]:
+                state = jax.tree.map(operator.itemgetter(run), states)
+                self.setup.planner.check_context(self.setup.plan, played.context[run, at], state)
                 cause = "no arm could be chosen: none was available, or the planner's scores were NaN; check both"
             else:
                 cause = "the environment's rewards are not finite; check its `rewards`, or narrow the model's priors"

@@ -5,53 +5,48 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesbandits.beliefs.history import History, next_checkpoint
 from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.numerics import padded_size
 from bayesbandits.simulation import rounds as compiled
-from bayesbandits.simulation.entries import Entry
+
+_LEAST_ROWS = 512
 
 
-def _rung(rows: int) -> int:
-    """The padded length for this many rows. Rungs lie far apart, because each one is a compile."""
-    size = 64
-    while size < rows:
-        size *= 8
-    return size
+def checkpoints(history: History, rounds: int) -> list[int]:
+    """The numbers of rounds after which a run that starts from this history is refitted."""
+    counts = [history.count]
+    while (count := next_checkpoint(counts[-1])) < history.count + rounds:
+        counts.append(count)
+    return [count - history.count for count in counts[1:]]
+
+
+def blank_rows(history: History, rounds: int) -> Rows:
+    """One run's rows before its first round. Their length never changes, so that one program makes every refit."""
+    held = history.rows
+    return held.padded(padded_size(len(held.arm) + rounds, _LEAST_ROWS))
 
 
 class Replay:
-    """Every run's rows, which start as those of the entry's own history."""
+    """Every run's rows: those of the history that it starts from, and then up to `rounds` of its own."""
 
-    def __init__(self, entry: Entry, runs: int) -> None:
-        def for_each_run(tree: Any) -> Any:
-            return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (runs, *np.shape(leaf))), tree)
-
-        self.parts = [for_each_run(entry.history.rows)]
-        self.folded = for_each_run(entry.history.folded)
+    def __init__(self, history: History, rounds: int, runs: int) -> None:
+        self.rows, self.folded = jax.tree.map(
+            lambda leaf: np.repeat(np.asarray(leaf)[None], runs, axis=0), (blank_rows(history, rounds), history.folded)
+        )
+        self._held = len(history.rows.arm)
 
     def append(self, rows: Rows) -> None:
         """Add a block of rounds, runs first."""
-        self.parts.append(rows)
+        start, self._held = self._held, self._held + rows.arm.shape[1]
+        for buffer, part in zip(self.rows, rows, strict=True):
+            buffer[:, start : self._held] = part
 
     def refit(self, beliefs: Belief) -> Belief:
         """The beliefs, relinearised on their rows."""
-        self.parts = [Rows._make(np.concatenate(part, axis=1) for part in zip(*self.parts, strict=True))]
-        return compiled.refit(beliefs, self._padded(self.parts[0]), self.folded)
+        # JAX may read the buffers in place, so it must finish before they change.
+        return jax.block_until_ready(compiled.refit(beliefs, self.rows, self.folded))
 
-    def programs(self, beliefs: Any, checkpoints: list[int]) -> list[Any]:
-        """The lowered programs that refits after these numbers of rounds will call."""
-        held = self.parts[0]
-        sizes = {_rung(held.arm.shape[1] + rounds) for rounds in checkpoints}
-        return [
-            compiled.refit.lower(
-                beliefs,
-                Rows._make(jax.ShapeDtypeStruct((len(part), size, *part.shape[2:]), part.dtype) for part in held),
-                self.folded,
-            )
-            for size in sizes
-        ]
-
-    def _padded(self, rows: Rows) -> Rows:
-        count = rows.arm.shape[1]
-        index = np.arange(_rung(count))
-        padded = Rows._make(part.take(index, axis=1, mode="clip") for part in rows)
-        return padded._replace(weight=padded.weight * (index < count))
+    def program(self, beliefs: Any) -> Any:
+        """The lowered program that `refit` calls."""
+        return compiled.refit.lower(beliefs, self.rows, self.folded)
