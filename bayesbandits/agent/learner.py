@@ -137,7 +137,7 @@ class Learner:
     def choose(self, context: np.ndarray, available: bytes, number: int, seed: int) -> tuple[int, Any]:
         """An arm, and the source of its propensity."""
         lesson, engine = self.waiting, self.engine
-        if lesson is not None and (self.journal or (self._relinearises and self.history.count + 1 >= self.history.due)):
+        if lesson is not None and (self.journal or (self._relinearises and self.history.count + 1 >= self.history._due)):
             self.flush()
             lesson = None
         arm = engine.round(lesson, context, available, number, seed)
@@ -229,7 +229,7 @@ class Learner:
 
     def _no_arm(self, context: np.ndarray) -> ValueError:
         try:
-            self.engine.planner.check_context(self.engine.plan, context)
+            self.engine.planner.check_context(self.engine.plan, context, self.engine.current()[1])
         except ValueError as error:
             return error
         return ValueError(
