@@ -17,7 +17,7 @@ from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.arviz_versions import pareto_smoothed
 from bayesbandits.diagnostics.labelled import element_names, site_dataset
-from bayesbandits.diagnostics.outcomes import Values
+from bayesbandits.diagnostics.outcomes import Traced, Values
 from bayesbandits.diagnostics.rewards import affordable_draws, count_parameters
 from bayesbandits.diagnostics.verdict import Finding
 from bayesbandits.models.model import Model
@@ -42,7 +42,7 @@ class _Gap(NamedTuple):
 
 def check_approximation(model: Model, belief: Belief, history: History, rows: Rows, key: PRNGKeyArray) -> Finding:
     """Compare the belief with the exact posterior of the same model and rows."""
-    if model.posterior_draws(belief, key, 1, history).log_density is None:
+    if not belief.relinearises:
         return Finding("ok", "The posterior is exact.")
     if not len(rows.arm):
         return Finding("skipped", "There are no rows to check the belief against.")
@@ -54,7 +54,7 @@ def check_approximation(model: Model, belief: Belief, history: History, rows: Ro
         scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
     count = affordable_draws(model, _DRAWS if _DRAWS * len(rows.arm) <= _EVALUATIONS else _DRAWS // 4)
     values, log_density = model.posterior_draws(belief, key, count, history)
-    log_joint = np.asarray(_log_prior(model, outcomes.latent_only(model, values)))
+    log_joint = np.asarray(_log_prior(Traced.of(model.given(belief)), outcomes.latent_only(model, values)))
     ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
     weights, k = _importance_weights(ratios)
     if not (k <= MAX_PARETO_K or 1 / np.sum(weights**2) > _EVEN_WEIGHTS * count):
@@ -107,5 +107,5 @@ def _largest_gaps(model: Model, values: Values, weights: Float[np.ndarray, " dra
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _log_prior(model: Model, values: Values) -> Float[Array, " draws"]:
-    return jax.vmap(model.log_prior)(values)
+def _log_prior(traced: Traced, values: Values) -> Float[Array, " draws"]:
+    return jax.vmap(traced.model.log_prior)(values)

@@ -68,7 +68,7 @@ def to_arviz(
     export = _Export(model, belief, history, method, draws, chains, limit, seed)
     wanted = export.choose(groups)
     contexts = export.contexts(context)
-    export.refuse_if_huge(wanted)
+    export.refuse_if_huge(wanted, contexts)
     export.warn_if_partial(wanted, capped_on_request=max_rows is not None)
     found = {"posterior": export.posterior(contexts)} | {name: getattr(export, name)() for name in wanted}
     if planning is not None and "transition_counts" in planning:
@@ -123,7 +123,7 @@ class _Export:
             return None
         return rewards.contexts_or_recent(self.model, context, self.window)
 
-    def refuse_if_huge(self, wanted: list[str]) -> None:
+    def refuse_if_huge(self, wanted: list[str], contexts: rewards.Contexts | None) -> None:
         parameters = rewards.count_parameters(self.model)
         if self.method == "nuts" and not 0 < parameters <= nuts.MAX_PARAMETERS:
             raise ValueError(
@@ -131,10 +131,12 @@ class _Export:
                 f"{parameters:,} in its sites; use method='belief'"
             )
         rows = len(self.rows.arm) if {"log_likelihood", "posterior_predictive", "prior_predictive"} & {*wanted} else 0
-        if self.draws * max(rows, parameters) > _MAX_NUMBERS:
+        reward_count = 0 if contexts is None else len(contexts) * len(self.model.arms)
+        size, what = max((rows, "rows"), (parameters, "parameters"), (reward_count, "expected rewards"))
+        if self.draws * size > _MAX_NUMBERS:
             raise ValueError(
-                f"{self.draws:,} draws of {parameters:,} parameters on {rows:,} rows would take more than 2 GB for "
-                "one group; lower `draws` or `max_rows`"
+                f"{self.draws:,} draws of {size:,} {what} would take more than 2 GB; "
+                "lower `draws` or `max_rows`, or pass fewer contexts"
             )
 
     def warn_if_partial(self, wanted: list[str], capped_on_request: bool) -> None:
@@ -178,7 +180,6 @@ class _Export:
         return self._numbered(xr.Dataset({name: (("chain", "draw"), self._dealt(stats[name])) for name in stats}))
 
     def prior(self) -> xr.Dataset:
-        assert self._prior_values is not None
         return self._numbered(self._sites(self._prior_values))
 
     def log_likelihood(self) -> xr.Dataset:
@@ -188,7 +189,6 @@ class _Export:
         return self._pointwise(outcomes.replicate, self._posterior_values, "posterior_predictive")
 
     def prior_predictive(self) -> xr.Dataset:
-        assert self._prior_values is not None
         return self._pointwise(outcomes.replicate, self._prior_values, "prior_predictive")
 
     def observed_data(self) -> xr.Dataset:
@@ -208,9 +208,7 @@ class _Export:
             return "there are no rows yet; observe some outcomes first"
         if not isinstance(self.model, Model) and group not in ("posterior", "observed_data", "constant_data"):
             return "this model has no NumPyro sites; leave the group out, and check the model with diagnose()"
-        if group.startswith("prior") and self._prior_values is None:
-            return "the prior is improper and cannot be drawn from; give every site a proper prior"
-        return None
+        return self._prior_problem if group.startswith("prior") else None
 
     @property
     def _numpyro_model(self) -> Model:
@@ -228,14 +226,22 @@ class _Export:
     def _nuts(self) -> tuple[Values, dict[str, np.ndarray]]:
         model = self._numpyro_model
         guide = model.posterior_draws(self.belief, self._key("posterior"), nuts.GUIDE_DRAWS, self.history).values
-        return nuts.run_nuts(model, guide, self.window, self._key("nuts"), self.draws // self.chains, self.chains)
+        return nuts.run_nuts(
+            model.given(self.belief), guide, self.window, self._key("nuts"), self.draws // self.chains, self.chains
+        )
 
     @functools.cached_property
-    def _prior_values(self) -> Values | None:
+    def _prior_values(self) -> Values:
+        return self._numpyro_model.given(self.belief).prior_draws(self._key("prior"), self.draws)
+
+    @functools.cached_property
+    def _prior_problem(self) -> str | None:
+        """Why the prior cannot be drawn from. Nothing is drawn yet, since the size may still be refused."""
         try:
-            return self._numpyro_model.prior_draws(self._key("prior"), self.draws)
-        except ValueError:
-            return None
+            jax.eval_shape(lambda key: self._numpyro_model.prior_draws(key, self.draws), self._key("prior"))
+        except ValueError as error:
+            return str(error)
+        return None
 
     def _key(self, purpose: str) -> PRNGKeyArray:
         return jax.random.fold_in(make_key(self.seed), (*GROUPS, "nuts").index(purpose))

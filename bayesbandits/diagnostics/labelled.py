@@ -37,7 +37,7 @@ def site_dataset(model: Model, values: Mapping[str, Any], leading: tuple[str, ..
     variables, coords = {}, {}
     for name, site in model.sites.items():
         dims = [variable_name(dim) for dim in site.dims]
-        variables[variable_name(name)] = ((*leading, *dims), np.asarray(values[name]))
+        variables[variable_name(name)] = ((*leading, *dims), site.visible(np.asarray(values[name])))
         for dim, original, size in zip(dims, site.dims, site.shape, strict=True):
             if dim != "arm":
                 coords[dim] = coordinate(site.coords.get(original, range(size)))

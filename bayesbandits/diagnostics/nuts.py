@@ -14,7 +14,7 @@ from numpyro.infer import NUTS
 from numpyro.infer.util import constrain_fn, potential_energy, unconstrain_fn
 
 from bayesbandits.beliefs.protocol import Rows
-from bayesbandits.diagnostics.outcomes import Values, latent_only
+from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only
 from bayesbandits.models.model import Model
 from bayesbandits.models.tracing import NUMPYRO_LOCK
 from bayesbandits.numerics import threefry_key
@@ -36,15 +36,15 @@ def run_nuts(
     are mean + L z with the guide's mean and Cholesky factor. That leaves the target as it is, and spares the long
     trajectories that unscaled, correlated columns would need. Each chain starts at one of the guide's draws.
     """
-    guide = latent_only(model, guide)
-    flat = np.asarray(_unconstrained(model, guide))
+    traced, guide = Traced.of(model), latent_only(model, guide)
+    flat = np.asarray(_unconstrained(traced, guide))
     flat = flat[np.isfinite(flat).all(1)]
     mean, scale = flat.mean(0), _cholesky(flat)
     starts = np.linalg.solve(scale, (flat[:chains] - mean).T).T
     keys = jax.random.split(threefry_key(key), chains)
     example = jax.tree.map(lambda site: site[0], guide)
     runs = [
-        _chain(model, draws, example, mean, scale, start, rows, model.arms.table, key)
+        _chain(traced, draws, example, mean, scale, start, rows, model.arms.table, key)
         for start, key in zip(starts, keys, strict=True)
     ]
     values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *runs)
@@ -64,14 +64,14 @@ def _cholesky(flat: Float[np.ndarray, "draws parameters"]) -> Float[np.ndarray, 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _unconstrained(model: Model, values: Values) -> Float[Array, "draws parameters"]:
+def _unconstrained(traced: Traced, values: Values) -> Float[Array, "draws parameters"]:
     with NUMPYRO_LOCK:
-        return jax.vmap(lambda draw: ravel_pytree(unconstrain_fn(model.prior_model(), (), {}, draw))[0])(values)
+        return jax.vmap(lambda draw: ravel_pytree(unconstrain_fn(traced.model.prior_model(), (), {}, draw))[0])(values)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _chain(
-    model: Model,
+    traced: Traced,
     draws: int,
     example: Values,
     mean: Array,
@@ -81,7 +81,7 @@ def _chain(
     arms: ArrayLike,
     key: PRNGKeyArray,
 ) -> tuple[Values, dict[str, Array]]:
-    prior = model.prior_model()
+    model, prior = traced.model, traced.model.prior_model()
 
     def joint() -> None:
         values = prior()

@@ -1,5 +1,6 @@
 """A model's outcome distribution, evaluated for every posterior draw on every row."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.beliefs.structure import Structure
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import make_key, padded_size, threefry_key
 
@@ -19,6 +21,18 @@ Values = dict[str, Array]
 Measure = Callable[[Distribution, Array, PRNGKeyArray], Array]
 
 _CHUNK = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A model as a static argument of `jit`. Models that differ only in their arms' labels share a compile."""
+
+    structure: Structure
+    model: Model = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, model: Model) -> "Traced":
+        return cls(model.prior().structure, model)
 
 
 def log_likelihood(distribution: Distribution, outcome: Array, key: PRNGKeyArray) -> Array:
@@ -94,14 +108,16 @@ def _in_chunks(
     for start in range(0, count, size):
         part = rows.take(slice(start, start + size))
         chunk_key = threefry_key(jax.random.fold_in(key, start))
-        measured = _measured(measure, model, latent, part.padded(size), model.arms.table, chunk_key)
+        measured = _measured(measure, Traced.of(model), latent, part.padded(size), model.arms.table, chunk_key)
         yield part, np.asarray(measured)[:, : len(part.arm)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _measured(measure: Measure, model: Model, values: Values, rows: Rows, arms: ArrayLike, key: PRNGKeyArray) -> Array:
+def _measured(
+    measure: Measure, traced: Traced, values: Values, rows: Rows, arms: ArrayLike, key: PRNGKeyArray
+) -> Array:
     def one_row(draw: Values, row: Rows, key: PRNGKeyArray) -> Array:
-        distribution, _ = model.outcome(draw, row.context, row.arm, row.value, arms)
+        distribution, _ = traced.model.outcome(draw, row.context, row.arm, row.value, arms)
         return measure(distribution, row.outcome, key)
 
     def one_draw(draw: Values, key: PRNGKeyArray) -> Array:

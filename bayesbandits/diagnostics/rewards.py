@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.diagnostics.labelled import live_arms
-from bayesbandits.diagnostics.outcomes import Values, latent_only, spread_positions
+from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only, spread_positions
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 
@@ -56,7 +56,7 @@ def affordable_draws(model: BaseModel, wanted: int) -> int:
 
 def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
     """The expected rewards that these draws of the sites imply."""
-    draws = _from_sites(model, latent_only(model, values), contexts, model.arms.table)
+    draws = _from_sites(Traced.of(model), latent_only(model, values), contexts, model.arms.table)
     return np.asarray(draws)[..., live_arms(model)]
 
 
@@ -94,12 +94,12 @@ def count_pulls(model: BaseModel, rows: Rows) -> Float[np.ndarray, " live_arms"]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _from_sites(model: Model, values: Values, contexts: Array, arms: ArrayLike) -> Array:
+def _from_sites(traced: Traced, values: Values, contexts: Array, arms: ArrayLike) -> Array:
     table = jnp.asarray(arms)
 
     def all_arms(draw: Values, context: Array) -> Array:
         def one_arm(context: Array, position: Array) -> Array:
-            return model.outcome(draw, context, position, table[position, 0], table)[1]
+            return traced.model.outcome(draw, context, position, table[position, 0], table, fresh=True)[1]
 
         return jax.vmap(one_arm, (0 if context.ndim == 2 else None, 0))(context, jnp.arange(len(table)))
 
