@@ -14,8 +14,17 @@ from bayesbandits.diagnostics.posterior_plots import (
     probability_best,
     pull_shares,
 )
+from bayesbandits.planners.value_iteration.plot import policy_map
 
-__all__ = ["expected_rewards", "final_regret", "posterior_over_time", "probability_best", "pull_shares", "regret"]
+__all__ = [
+    "expected_rewards",
+    "final_regret",
+    "policy_map",
+    "posterior_over_time",
+    "probability_best",
+    "pull_shares",
+    "regret",
+]
 
 _MOST_POINTS = 500
 _DASHES = ("-", "--", ":", "-.")

@@ -56,7 +56,7 @@ def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
     """`vmap`, except that a lone run keeps its real branches and loops."""
     if runs > 1:
         return jax.vmap(function)
-    return lambda *args: jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))
+    return lambda *args: jax.tree.map(lambda x: jnp.asarray(x)[None], function(*jax.tree.map(lambda x: x[0], args)))
 
 
 def _like(new: Any, old: Any) -> Any:
