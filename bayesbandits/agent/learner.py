@@ -137,7 +137,7 @@ class Learner:
     def choose(self, context: np.ndarray, available: bytes, number: int, seed: int) -> tuple[int, Any]:
         """An arm, and the source of its propensity."""
         lesson, engine = self.waiting, self.engine
-        if lesson is not None and (self.journal or (self._relinearises and self.history.count + 1 >= self.history._due)):
+        if lesson is not None and (self.journal or (self._relinearises and self.history.count + 1 >= self.history.due)):
             self.flush()
             lesson = None
         arm = engine.round(lesson, context, available, number, seed)
