@@ -84,7 +84,7 @@ def _halves(word: Array) -> Array:
     return (word[..., None] >> np.array([32, 0], np.uint64)).astype(jnp.uint32)
 
 
-def _stream(key: Array, shape: tuple[int, ...]) -> Array:
+def _stream(key: Array, shape: Any) -> Array:
     return _mix(_join(key) + _GOLDEN * jnp.arange(1, np.prod(shape, dtype=int) + 1, dtype=jnp.uint64)).reshape(shape)
 
 

@@ -17,7 +17,7 @@ from bayesbandits.numerics import pytree
 Scalar = Float[Array, ""]
 
 
-def times(matrix: Array, vector: Array) -> Array:
+def times(matrix: Array, vector: Any) -> Array:
     """`matrix @ vector` over any leading axes. A short product is written out, so that XLA fuses it."""
     if vector.shape[-1] <= 16:
         return jnp.sum(matrix * vector[..., None, :], -1)
@@ -153,11 +153,9 @@ class Quadratic:
 
         unknown = jax.tree.map(lambda block: jnp.full_like(block, jnp.nan), (*self.precision, self.value))
         _, (root, slope, own_root, log_det) = jax.lax.while_loop(failed, factorise, (jnp.zeros(()), unknown))
-        pull = self.gradient.shared + transposed_times(slope, self.gradient.own).sum(0)
-        shared = times(root, transposed_times(root, pull))
-        step = Params(shared, times(own_root, transposed_times(own_root, self.gradient.own)) + times(slope, shared))
-        mean = self.centre.plus(step)
-        return Gaussian(mean.shared, root, Block(mean.own - times(slope, mean.shared), slope, own_root)), step, log_det
+        spread = Gaussian(self.centre.shared, root, Block(self.centre.own, slope, own_root))
+        step = spread.covariance_times(self.gradient)
+        return spread.centred_on(self.centre.plus(step)), step, log_det
 
     @property
     def _terms(self) -> tuple[Any, ...]:
@@ -199,6 +197,22 @@ class Gaussian(NamedTuple):
     @property
     def mean(self) -> Params:
         return Params(self.shared, self.blocks.offset + times(self.blocks.slope, self.shared))
+
+    @property
+    def variance(self) -> Params:
+        own = jnp.sum(self.blocks.root**2, -1) + jnp.sum((self.blocks.slope @ self.root) ** 2, -1)
+        return Params(jnp.sum(self.root**2, -1), own)
+
+    def covariance_times(self, vector: Params) -> Params:
+        _, slope, own_root = self.blocks
+        shared = times(
+            self.root, transposed_times(self.root, vector.shared + transposed_times(slope, vector.own).sum(0))
+        )
+        return Params(shared, times(own_root, transposed_times(own_root, vector.own)) + times(slope, shared))
+
+    def centred_on(self, mean: Params) -> "Gaussian":
+        offset = mean.own - times(self.blocks.slope, mean.shared)
+        return Gaussian(mean.shared, self.root, self.blocks._replace(offset=offset))
 
     def block(self, arm: Array) -> Block:
         return Block._make(jax.lax.dynamic_index_in_dim(part, arm, keepdims=False) for part in self.blocks)

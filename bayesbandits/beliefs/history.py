@@ -50,6 +50,7 @@ class History:
     Attributes:
         capacity: the most rows in the window: 131,072, or fewer for contexts wider than 12.
         count: the rows learned, in the window or not.
+        due: the count at which the next refit is scheduled.
     """
 
     @in_float64
@@ -63,7 +64,7 @@ class History:
         self._reference = _on_host(belief)
         self._buffer = Rows(np.empty((0, width)), np.empty(0, int), *np.empty((3, 0)))
         self._held = self._refitted_at = self._credit = 0
-        self._due = next_checkpoint(0)
+        self.due = next_checkpoint(0)
 
     @property
     def rows(self) -> Rows:
@@ -105,17 +106,19 @@ class History:
         """Whether the belief should be relinearised now: at a checkpoint, or after drifting if that is affordable."""
         if not self._reference.relinearises:
             return False
-        if self.count >= self._due:
+        if self.count >= self.due:
             return True
         return bool(drifted) and self.count > _FIRST_EARLY_REFIT and self._budget >= self._held + _REFIT_OVERHEAD
 
     @in_float64
     def refit(self, belief: Any) -> Any:
         """The belief, relinearised on the window."""
-        refitted = _checked(belief.refit(self.rows.padded(rung(self._held)), self.folded))
-        self._credit = self._budget - (self._held + _REFIT_OVERHEAD) * (self.count < self._due)
-        self._note_refit(refitted)
-        return refitted
+        spent = (self._held + _REFIT_OVERHEAD) * (self.count < self.due)
+        try:
+            belief = _checked(belief.refit(self.rows.padded(rung(self._held)), self.folded))
+        finally:  # A refit that fails is not tried again in every round.
+            self._note_refit(belief, spent)
+        return belief
 
     @in_float64
     def learn(self, belief: Any, rows: Rows) -> Any:
@@ -128,7 +131,7 @@ class History:
             self._store(rows, *self._overflow(belief, rows))
         elif belief.relinearises:
             # A small batch beside a long history is filtered in, so that its cost follows its own size.
-            refit = 16 * count >= self._held or self.count + count >= self._due
+            refit = 16 * count >= self._held or self.count + count >= self.due
             if refit:
                 together = _joined(self.rows, rows)
                 belief = _checked(belief.refit(together.padded(rung(len(together.arm))), self.folded))
@@ -176,7 +179,7 @@ class History:
 
     @in_float64
     def reset_arms(self, belief: Any, which: np.ndarray) -> Any:
-        """Return these arms to the prior. Their rows leave the window, but what they said of shared parameters stays."""
+        """Return these arms to the prior. Their rows leave the window, but keep informing shared parameters."""
         which = np.asarray(which, bool)
         reset, theirs = _checked(belief.reset_arms(which)), which[self.rows.arm]
         if self.folded is not None:
@@ -207,7 +210,7 @@ class History:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The whole state, by name."""
-        counters = np.array([self.count, self._refitted_at, self._credit, self._due])
+        counters = np.array([self.count, self._refitted_at, self._credit, self.due])
         state = {"rows": self.rows, "folded": self.folded, "reference": self._reference, "counters": counters}
         return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(state)}
 
@@ -219,7 +222,7 @@ class History:
         state = jax.tree.map_with_path(lambda path, _: np.array(arrays[_name(path)]), state)
         history._buffer, history._folded, history._reference = state["rows"], state["folded"], state["reference"]
         history._held = len(history._buffer.arm)
-        history.count, history._refitted_at, history._credit, history._due = state["counters"].tolist()
+        history.count, history._refitted_at, history._credit, history.due = state["counters"].tolist()
         return history
 
     @property
@@ -232,10 +235,10 @@ class History:
             self._folded = None if self._folded is None else _on_host(self._folded * self._scale)
             self._scale = 1.0
 
-    def _note_refit(self, belief: Belief) -> None:
-        self._credit, self._refitted_at = self._budget, self.count
+    def _note_refit(self, belief: Belief, spent: int = 0) -> None:
+        self._credit, self._refitted_at = self._budget - spent, self.count
         # Rows are folded at the last refit's mode, so a long history is refitted at least once a window.
-        self._due = min(next_checkpoint(self.count), self.count + self.capacity // 2)
+        self.due = min(next_checkpoint(self.count), self.count + self.capacity // 2)
         self._reference = _on_host(belief)
 
     @in_float64

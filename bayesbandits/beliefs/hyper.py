@@ -40,7 +40,7 @@ def optimise(fit: Fitter, start: Hyper, root: Root, earlier: Any, frozen: Array)
             found = fit(hyper + root @ point[1], central)
             return jax.tree.map(lambda new, old: jnp.where(point[0] == 0, new, old), found, central), found.log_marginal
 
-        central, values = jax.lax.scan(visit, earlier, (np.arange(len(stencil)), stencil))
+        central, values = jax.lax.scan(visit, earlier, (jnp.arange(len(stencil)), jnp.asarray(stencil)))
         up, down, both = jnp.split(values[1:] - values[0], [count, 2 * count])
         cross = jnp.zeros((count, count)).at[first, second].set(both - up[first] - up[second])
         bends, turn = eigen(-(jnp.diag(up + down) + cross + cross.T) / _DIFFERENCE**2)
@@ -56,7 +56,8 @@ def optimise(fit: Fitter, start: Hyper, root: Root, earlier: Any, frozen: Array)
 
     earlier = earlier._replace(log_marginal=jnp.full((), jnp.nan))
     hyper, found = maximise(probe, start, (root, earlier), tolerance=2e-3)
-    return jnp.where(jnp.isfinite(found.value), hyper, jnp.nan), *found.extra
+    root, central = found.extra
+    return jnp.where(jnp.isfinite(found.value), hyper, jnp.nan), root, central
 
 
 def quantiles(

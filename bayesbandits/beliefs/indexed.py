@@ -50,7 +50,7 @@ class Indexed(Parametric):
     def moments(self, context: Context) -> Moments:
         return self._per_arm(context, lambda play, marginal: self._reward_moments(play, marginal, fine=False))
 
-    def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
+    def draw(self, key: PRNGKeyArray, context: Context, scale: Array | float = 1.0) -> PerArm:
         count, shared = max(self.structure.reward_indices, 1), self.gaussian.shared.size
         noise = scale * standard_normal(key, shared + self.n_arms * count)
         move = times(self.gaussian.root, noise[:shared])
@@ -91,11 +91,11 @@ class Indexed(Parametric):
         weight = pulls / variance
         spread = jnp.sqrt(weight * (1 + weight * jnp.sum(signal * times(marginal.covariance, signal))))
 
-        def after(node: Array) -> Self:
+        def after(node: Array) -> Any:
             return self.replace(gaussian=self.gaussian.tilted(arm, direction[0], direction[1], spread * node, weight))
 
         nodes, weights = normal_quadrature(_SUCCESSORS)
-        return jax.vmap(after)(nodes), jnp.asarray(weights)
+        return jax.vmap(after)(jnp.asarray(nodes)), jnp.asarray(weights)
 
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
         if self.structure.indices > 1:
@@ -114,7 +114,7 @@ class Indexed(Parametric):
     def predict(self, context: Context) -> tuple[Moments, Moments]:
         def one(play: Play, marginal: Marginal) -> tuple[Moments, Moments]:
             nodes, weights = _rule(self.structure.indices, fine=True)
-            moves = nodes @ root_and_inverse(marginal.covariance)[0].T
+            moves = times(root_and_inverse(marginal.covariance)[0], nodes)
             noise = jax.vmap(lambda move: self._outcome(play, marginal.mean + move)[1])(moves) @ weights
             signal = self._near(lambda indices: self._outcome(play, indices)[0], marginal, self.structure.indices)
             mean, sd = _weighted(jax.vmap(signal)(moves), weights)

@@ -60,22 +60,23 @@ class Laplace(Indexed):
         zero = jnp.zeros(())
         belief = Laplace(arms, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero)
         belief = belief._refitted(None, Quadratic.zero(start), move_hypers=True)
-        _, root, blocks = belief.gaussian
-        own = jnp.sum(blocks.root**2, -1) + jnp.sum((blocks.slope @ root) ** 2, -1)
-        return belief.replace(prior_variance=Params(jnp.sum(root**2, -1), own.mean(0, keepdims=True)))
+        shared, own = belief.gaussian.variance
+        return belief.replace(prior_variance=Params(shared, own.mean(0, keepdims=True)))
 
     def condition(self, row: Rows) -> Self:
         play = self.structure.play(self.arms, row.context, row.arm, row.value)
         marginal = self._marginal(play, self.gaussian.block(row.arm))
         root, inverse = root_and_inverse(marginal.covariance)
         count, counted = self.structure.indices, row.weight != 0
+        unresolved = self._unresolved(play)
 
         def expanded(move: Indices) -> tuple[Scalar, Indices, Array]:
             """The row's log likelihood, in units in which the belief about its indices is standard normal."""
 
             def log_likelihood(move: Indices) -> Scalar:
                 indices = marginal.mean + times(root, move)
-                return self.structure.log_likelihood(self.hyper, indices, play, row.outcome)
+                total = self.structure.log_likelihood(self.hyper, indices, play, row.outcome)
+                return total - jnp.log1p(unresolved(indices)) / 2 if unresolved else total
 
             return jax.tree.map(
                 lambda part: jnp.where(counted, row.weight * part, 0), derivatives(log_likelihood, move)
@@ -127,9 +128,7 @@ class Laplace(Indexed):
 
     def centred_on(self, mean: Params) -> Self:
         """This belief with its mean moved."""
-        _, root, blocks = self.gaussian
-        offset = mean.own - times(blocks.slope, mean.shared)
-        return self.replace(gaussian=Gaussian(mean.shared, root, blocks._replace(offset=offset)))
+        return self.replace(gaussian=self.gaussian.centred_on(mean))
 
     def fitter(self, rows: Rows | None, folded: Quadratic) -> Callable[[Hyper, Fit], Fit]:
         """The function that fits the parameters at given hyperparameters, starting from an earlier fit."""
@@ -137,6 +136,11 @@ class Laplace(Indexed):
         likelihood = None if rows is None else expansion(structure, self.arms, rows)
 
         def fit(hyper: Hyper, earlier: Fit) -> Fit:
+            def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
+                unresolved = self.replace(gaussian=earlier.gaussian, hyper=hyper)._unresolved(play)
+                exact = functools.partial(structure.log_likelihood, hyper, play=play, outcome=row.outcome)
+                return lambda indices: exact(indices) - unresolved(indices) / 2 if unresolved else exact(indices)
+
             start = earlier.gaussian.mean
             log_prior = functools.partial(Quadratic.of, functools.partial(structure.log_prior, hyper))
             fixed = log_prior(start).plus(folded) if structure.normal_prior else folded
@@ -144,7 +148,7 @@ class Laplace(Indexed):
             def probe(point: Params, _: Fit) -> Probe:
                 total = fixed.at(point)
                 total = total if structure.normal_prior else total.plus(log_prior(point))
-                total = total if likelihood is None else total.plus(likelihood(hyper, point))
+                total = total if likelihood is None else total.plus(likelihood(hyper, point, term))
                 gaussian, step, log_det = total.normalised()
                 gain = total.gradient.dot(step)
                 return Probe(
@@ -156,7 +160,42 @@ class Laplace(Indexed):
             failed = jax.tree.map(lambda part: jnp.full_like(part, jnp.nan), earlier)
             return maximise(probe, start, failed, 1e-10 if structure.hypers else 1e-7)[1].extra
 
-        return fit
+        def settled(hyper: Hyper, earlier: Fit) -> Fit:
+            """Expectation-maximisation: each fit takes the locations' variances from the one before."""
+
+            def moving(state: tuple[Fit, Array, Array]) -> Array:
+                return (jnp.abs(state[0].log_det - state[1]) > 1e-3) & (state[2] < 30)
+
+            def again(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+                return fit(hyper, state[0]), state[0].log_det, state[2] + 1
+
+            first = earlier._replace(log_det=jnp.full((), 1e300))
+            return jax.lax.while_loop(moving, again, (first, jnp.zeros(()), jnp.zeros((), int)))[0]
+
+        return fit if rows is None or structure.location_and_scale is None else settled
+
+    def at_mean(self, rows: Rows) -> Self:
+        """The same normal moved from the posterior's mode toward its mean, by the rows' third derivatives.
+
+        The shift is Σ ∇ Σ_rows ℓ''(η) v / 2, where v is the variance of the row's index η (Lindley, 1980).
+        """
+        if self.structure.indices > 1:
+            return self
+
+        def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
+            variance = self._marginal(play, self.gaussian.block(row.arm)).covariance[0, 0]
+            exact = functools.partial(self.structure.log_likelihood, hyper, play=play, outcome=row.outcome)
+            return lambda indices: -derivatives(exact, indices)[2][0, 0] * variance / 2
+
+        mode = self.gaussian.mean
+        shift = self.gaussian.covariance_times(
+            expansion(self.structure, self.arms, rows)(self.hyper, mode, term).gradient
+        )
+        # The expansion overshoots where a vague prior has met few rows. No unimodal mean lies much further out.
+        size = jnp.sqrt(
+            jnp.hstack([(a**2 / b).ravel() for a, b in zip(shift, self.gaussian.variance, strict=True)]).max()
+        )
+        return self.centred_on(mode.plus(shift, jnp.minimum(1, 1 / size)))
 
     def frozen_by(self, folded: Quadratic) -> Bool[Array, ""]:
         """Whether the hyperparameters must stay put, since moving them would change what this evidence means."""
@@ -178,6 +217,20 @@ class Laplace(Indexed):
             found = fit(hyper, start)
         changes = {"gaussian": found.gaussian, "fitted": found.gaussian.mean, "seen": found.seen}
         return self.replace(hyper=hyper, hyper_root=root, drift=jnp.zeros(()), **changes)
+
+    def _unresolved(self, play: Play) -> Callable[[Indices], Scalar] | None:
+        """The variance of a play's location, in squared scales, if the indices move the outcome's scale too.
+
+        The joint mode would fit an arm's first outcomes exactly and shrink its scale to nothing. Charging for this
+        variance integrates the location out instead.
+        """
+        parameters = self.structure.location_and_scale
+        if parameters is None:
+            return None
+        marginal = self._marginal(play, self.gaussian.block(play.position))
+        slope = jax.grad(lambda indices: parameters(self.hyper, indices, play)[0].sum())(marginal.mean)
+        variance = jnp.sum(slope * times(marginal.covariance, slope))
+        return lambda indices: variance / parameters(self.hyper, indices, play)[1].sum() ** 2
 
     def _near(self, function: Callable[[Indices], Scalar], marginal: Marginal, count: int) -> Callable[[Array], Scalar]:
         """The function with its curvature faded as far as the data have narrowed its slope.

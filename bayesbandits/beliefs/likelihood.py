@@ -9,7 +9,10 @@ from jaxtyping import Array
 
 from bayesbandits.beliefs.arrow import Params, Precision, Quadratic, times
 from bayesbandits.beliefs.protocol import Rows
-from bayesbandits.beliefs.structure import Hyper, Indices, Structure
+from bayesbandits.beliefs.structure import Hyper, Indices, Play, Structure
+
+# From the hyperparameters, a row and its play to a function of the row's indices.
+Term = Callable[[Hyper, Rows, Play], Callable[[Indices], Array]]
 
 _TILE = 128
 # Above this many entries in an arm's blocks, sorting the rows by arm pays for itself in matrix products.
@@ -29,8 +32,11 @@ def derivatives(function: Callable[[Indices], Array], point: Indices) -> tuple[A
     return jax.vmap(column, out_axes=(None, None, 0))(jnp.eye(point.size))
 
 
-def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[[Hyper, Params], Quadratic]:
-    """The function that expands these rows' weighted log likelihood around a point. Trailing padding is skipped."""
+def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Quadratic]:
+    """The function that expands a weighted sum over these rows around a point. Trailing padding is skipped.
+
+    It takes the hyperparameters, the point, and the `Term` to sum, which is the log likelihood by default.
+    """
     rows = Rows._make(jnp.asarray(part, int if name == "arm" else float) for name, part in rows._asdict().items())
     size, counted = len(rows.arm), rows.weight != 0
     by_arm = structure.own * (structure.own + len(structure.shared_names)) > _SCATTERED
@@ -40,12 +46,15 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[[Hyper,
     else:
         end = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0))
 
-    def expand(hyper: Hyper, centre: Params) -> Quadratic:
+    def log_likelihood(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Array]:
+        return lambda indices: structure.log_likelihood(hyper, indices, play, row.outcome)
+
+    def expand(hyper: Hyper, centre: Params, term: Term = log_likelihood) -> Quadratic:
         def terms(row: Rows) -> Any:
             play = structure.play(arms, row.context, row.arm, row.value)
             offset, on_shared, on_own = structure.design(hyper, play)
             indices = offset + times(on_shared, centre.shared) + times(on_own, centre.own[row.arm])
-            found = derivatives(lambda indices: structure.log_likelihood(hyper, indices, play, row.outcome), indices)
+            found = derivatives(term(hyper, row, play), indices)
             value, slope, curvature = (jnp.where(row.weight == 0, 0, row.weight * part) for part in found)
             on_shared, on_own = (jnp.where(row.weight == 0, 0, part) for part in (on_shared, on_own))
             bent = [jnp.sum(curvature[..., None] * part, 1) for part in (on_shared, on_own)]

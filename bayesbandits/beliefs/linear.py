@@ -70,24 +70,24 @@ class Opening(NamedTuple):
     """The first outcomes, which give a model without a scale its origin and its unit."""
 
     origin: Scalar  # the very first
-    count: Scalar
+    size: Scalar
     total: Scalar  # of their differences from the origin
     squares: Scalar
 
     @property
     def variance(self) -> Scalar:
-        return (self.squares - self.total**2 / jnp.maximum(self.count, 1)) / jnp.maximum(self.count - 1, 1)
+        return (self.squares - self.total**2 / jnp.maximum(self.size, 1)) / jnp.maximum(self.size - 1, 1)
 
     def after(self, outcome: Float[Array, " rows"], weight: Float[Array, " rows"]) -> "Opening":
         counted = weight > 0
         earlier = _before_each(counted)
-        origin = jnp.where(self.count > 0, self.origin, jnp.sum(jnp.where(counted & (earlier == 0), outcome, 0)))
+        origin = jnp.where(self.size > 0, self.origin, jnp.sum(jnp.where(counted & (earlier == 0), outcome, 0)))
         difference = jnp.where(counted, outcome - origin, 0)
         varied = (self.squares > 0) | (_before_each(difference != 0) > 0)
-        counted &= (self.count + earlier < OPENING_ROWS) | ~varied
+        counted &= (self.size + earlier < OPENING_ROWS) | ~varied
         difference *= counted
         return Opening(
-            origin, self.count + counted.sum(), self.total + difference.sum(), self.squares + jnp.sum(difference**2)
+            origin, self.size + counted.sum(), self.total + difference.sum(), self.squares + jnp.sum(difference**2)
         )
 
 
@@ -126,7 +126,7 @@ class NormalInverseGamma(LinearGaussian):
     def moments(self, context: Context) -> Moments:
         return self._level(self._plugged_in(self._variance).moments(context))
 
-    def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
+    def draw(self, key: PRNGKeyArray, context: Context, scale: Array | float = 1.0) -> PerArm:
         first, second = jax.random.split(key)
         sd = jnp.sqrt(self._rate / standard_gamma(first, self._shape))
         return jnp.where(self._blind, 0, super().draw(second, context, scale * sd))
@@ -188,7 +188,7 @@ class NormalInverseGamma(LinearGaussian):
         return (
             jnp.asarray(False)
             if self.opening is None
-            else (self.opening.squares == 0) & (self.seen <= self.opening.count + 1e-6)
+            else (self.opening.squares == 0) & (self.seen <= self.opening.size + 1e-6)
         )
 
     @property

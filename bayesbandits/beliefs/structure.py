@@ -63,6 +63,8 @@ class Structure:
     reward: Callable[[Hyper, Indices, Play], Scalar]
     # Up to terms in the outcome alone.
     log_likelihood: Callable[[Hyper, Indices, Play, Array], Scalar]
+    # The outcome's location and scale, if the scale depends on the indices.
+    location_and_scale: Callable[[Hyper, Indices, Play], tuple[Array, Array]] | None
     log_prior: Callable[[Hyper, Params], Scalar]
     # A point inside the prior's support, to start a search from.
     start: Callable[[], tuple[Hyper, Params]]

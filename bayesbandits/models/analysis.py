@@ -61,7 +61,7 @@ def _check_size(layout: Layout) -> None:
     if shared > MAX_SHARED:
         largest = max(layout.shared, key=lambda name: np.prod(layout.shared[name]))
         raise ValueError(
-            f"the model has {shared:,} parameters that all arms share, most of them in site {largest!r}, and the limit "
+            f"the model has {shared:,} parameters that all arms share, many in site {largest!r}, and the limit "
             f'is {MAX_SHARED:,}; put per-arm sites in numpyro.plate("arm", n_arms) and read them at the played arm alone'
         )
     if layout.n_arms * own * (own + shared) > MAX_NUMBERS:
@@ -104,8 +104,8 @@ class Split:
         cut = frontier(program, (shared, own))
         rewarding = program.giving(self.reward_atom, (cut,))
         self.cut = sorted(cut, key=lambda variable: not rewarding.reads(variable))
-        self.sizes = [variable.aval.size for variable in self.cut]  # type: ignore[attr-defined]
-        self.reward_indices = sum(variable.aval.size for variable in cut if rewarding.reads(variable))  # type: ignore[attr-defined]
+        self.sizes = [variable.aval.size for variable in self.cut]
+        self.reward_indices = sum(variable.aval.size for variable in cut if rewarding.reads(variable))
         self.head = program.giving(self.cut)
         self.tail = program.giving(program.outputs, (hyper, self.cut, inputs))
         self.forms = Forms(self.tail, self.cut)
@@ -135,7 +135,7 @@ class Split:
             cut = [
                 jax.lax.slice_in_dim(indices, start, end).reshape(variable.aval.shape)
                 for variable, start, end in pieces
-            ]  # type: ignore[attr-defined]
+            ]
             return program(hyper if program.reads(program.inputs[0]) else None, cut, Inputs.of(joint.schema, play))
 
         return run
@@ -151,24 +151,33 @@ class Split:
         inner = self.inner
         return type(inner) is dist.Normal and self.forms[inner.loc] <= Form.AFFINE and not self.forms[inner.scale]
 
+    def location_and_scale(self, joint: Joint) -> Callable[[Hyper, Indices, Play], Any] | None:
+        """The outcome's two parameters of those names, if it has them and the indices move its scale."""
+        fields = vars(self.inner)
+        if "loc" not in fields and "base_dist" in fields:
+            fields = vars(fields["base_dist"])
+        moves = "loc" in fields and self.forms[fields.get("scale")]
+        return self.part((fields["loc"], fields["scale"]), joint) if moves else None
+
     def likelihood(self, joint: Joint, normalised: bool) -> tuple[Callable[..., Array], bool]:
         """The log likelihood, and whether it is a GLM's. GLMs skip their link, which keeps the far tails accurate."""
         inner, natural = self.inner, None
+
+        def given(density: Callable[..., Array], *atoms: Any) -> Callable[..., Array]:
+            parameters = self.part(atoms, joint)
+            return lambda hyper, indices, play, outcome: density(*parameters(hyper, indices, play), outcome)
+
         if type(inner) is dist.Normal and not normalised:
-            parts = self.part((inner.loc, inner.scale), joint)
-            return lambda *play_and_y: _squares(*parts(*play_and_y[:3]), play_and_y[3]), True
+            return given(_squares, inner.loc, inner.scale), True
         if type(inner) is dist.Poisson and (natural := self.before("exp", inner.rate)) is not None:
-            log_rate = self.part(natural, joint)
-            return lambda *args: _poisson(log_rate(*args[:3]), args[3]), self.forms[natural] <= Form.AFFINE
+            return given(_poisson, natural), self.forms[natural] <= Form.AFFINE
         if type(inner) in (dist.BernoulliLogits, dist.BinomialLogits):
             natural = inner.logits
         elif type(inner) in (dist.BernoulliProbs, dist.BinomialProbs):
             natural = self.before("logistic", inner.probs)
         if natural is not None:
-            parts = self.part((natural, vars(inner).get("total_count")), joint)
-            return lambda *args: _binomial(*parts(*args[:3]), args[3]), self.forms[natural] <= Form.AFFINE
-        law = self.part(self.law, joint)
-        return lambda *args: densities.smooth_log_density(law(*args[:3]), args[3]), self.is_linear_normal
+            return given(_binomial, natural, vars(inner).get("total_count")), self.forms[natural] <= Form.AFFINE
+        return given(densities.smooth_log_density, self.law), self.is_linear_normal
 
 
 def _squares(mean: Array, sd: Array, outcome: Array) -> Array:
@@ -199,6 +208,7 @@ def structure_of(joint: Joint, local: Local, split: Split, payoff: bool, **facts
         index=index,
         outcome=split.part(split.law, joint),
         reward=(lambda hyper, indices, play: play.arm[1] * reward(hyper, indices, play)) if payoff else reward,
+        location_and_scale=split.location_and_scale(joint),
         log_prior=lambda hyper, params: joint.smooth_log_prior(layout.unpack(hyper, params)),
         start=lambda: layout.pack(joint.start()),
         pooled=joint.pooled,

@@ -32,16 +32,16 @@ class Regression:
 
     family: str
     schema: Schema
-    noise_sd: float | None
     prior_sd: float | None
     intercept: bool
     shared_slope: bool
+    noise_sd: float | None = None
     origin: float = 0.0
     unit: float = 1.0
 
     def __call__(self, context: Any, arm: Any, position: Array, n_arms: int, features: Array | None = None) -> None:
         noise_sd, (wide, narrow) = self._scales()
-        score = 0.0
+        score: Any = 0.0
         if features is not None:
             # The arms' features explain most of what sets them apart, which is a new arm's warm start.
             with numpyro.plate("arm_feature", len(features)):
@@ -132,7 +132,7 @@ def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff:
     settings |= {name: bool(settings[name]) for name in ("intercept", "shared_slope")}
     if not (settings["intercept"] or schema.width or arms.feature_names):
         raise ValueError("with intercept=False and no context there is nothing to learn; pass a context, or keep it")
-    return BuiltIn(Regression(family, schema, **{"noise_sd": None} | settings), arms, schema, (family, settings))
+    return BuiltIn(Regression(family, schema, **settings), arms, schema, (family, settings))
 
 
 def linear(

@@ -38,6 +38,8 @@ def posterior_draws(
     """Draw from the belief. Without a history, the hyperparameters stay at their fitted values."""
     key, structure = threefry_key(key), belief.structure
     if not (isinstance(belief, Laplace) and structure.hypers and history is not None):
+        if isinstance(belief, Laplace) and history is not None and len(history.rows.arm):
+            belief = _at_mean(belief, history.rows.padded(rung(len(history.rows.arm))))
         values, log_density = _to_sites(engine, *_sampled(belief, key, count))
         return Draws(values, log_density if isinstance(belief, Laplace) else None)
     rows, size = history.rows, len(structure.shared_names) + structure.own
@@ -51,6 +53,9 @@ def posterior_draws(
     levels = scipy.stats.qmc.LatinHypercube(structure.hypers, seed=seed).random(fits)
     drawn = _integrated(belief, rows.padded(rung(len(rows.arm))), history.folded, levels, key, -(-count // fits))
     return Draws(*_to_sites(engine, *jax.tree.map(lambda part: np.asarray(part)[:count], drawn)))
+
+
+_at_mean = jax.jit(Laplace.at_mean)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -71,7 +76,8 @@ def _integrated(belief: Laplace, rows: Rows, folded: Quadratic, levels: Array, k
         hyper, found = jax.tree.map(
             lambda a, b: jnp.where(jnp.isfinite(found.log_marginal), a, b), (hyper, found), (belief.hyper, central)
         )
-        params, log_density = jax.vmap(found.gaussian.sample)(jax.random.split(key, each))
+        gaussian = belief.replace(hyper=hyper, gaussian=found.gaussian).at_mean(rows).gaussian
+        params, log_density = jax.vmap(gaussian.sample)(jax.random.split(key, each))
         return jnp.broadcast_to(hyper, (each, hyper.size)), params, log_density - found.log_det + log_mass
 
     drawn = jax.lax.map(given, (hypers, log_mass, jax.random.split(key, len(levels))))

@@ -34,7 +34,7 @@ class Engine:
     """All that is worked out from a function, for one schema and one number of arms, whatever their labels."""
 
     method: str
-    _prior: Callable[[Array], Parametric]
+    _prior: Callable[[Any], Parametric]
 
     @in_float64
     def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, anchor: str | None = None) -> None:
@@ -42,7 +42,7 @@ class Engine:
         self._arguments, self._token = (function, schema, arms, anchor), uuid.uuid4().hex
         _engines[self._token] = self
         self.joint = joint = _with_unseen_levels(function, schema, arms)
-        self._facts = {"payoff": arms.has_payoff, "recipe": (getattr, (self, "structure"))}
+        self._facts: dict[str, Any] = {"payoff": arms.has_payoff, "recipe": (getattr, (self, "structure"))}
         if not self._try_beta():
             hypers, rescaling = find_hypers(joint)
             self._use(localise(joint, hypers, joint.constrain))

@@ -64,7 +64,7 @@ def frontier(program: Program, unknowns: Any) -> list[Var]:
     cut = {variable for variable in variables(used) if Form.CONSTANT < forms[variable] <= Form.AFFINE}
 
     def size(cut: set[Var]) -> int:
-        return sum(variable.aval.size for variable in cut)  # type: ignore[attr-defined]
+        return sum(variable.aval.size for variable in cut)
 
     def pruned(cut: set[Var]) -> set[Var]:
         """Without the members that the others determine."""

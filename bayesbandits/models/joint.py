@@ -26,7 +26,7 @@ class Joint:
         self.program, self.sites, self.widened = trace(function, schema, arms, widen)
         self.stated: Statements = self.program.outputs
         self.latent = [name for name, site in self.sites.items() if site.latent]
-        self.variables: Values = self.program.inputs[0]
+        self.variables: dict[str, Any] = self.program.inputs[0]
         self._priors = {name: self.program.giving(self.stated.priors[name]) for name in self.latent}
         self._factors = self.program.giving(self.stated.factors)
         self._play = self.program.giving((self.stated.outcome, self.stated.reward))
@@ -153,7 +153,7 @@ class Joint:
         if not self.parents(self.stated.reward):
             raise ValueError(
                 f"the expected reward depends on no latent site, so no outcome could change a decision; state it with "
-                f'numpyro.deterministic("expected_reward", ...), from the parameters and not from the value of {OUTCOME!r}'
+                f'numpyro.deterministic("expected_reward", ...), from the parameters and not from {OUTCOME!r}'
             )
         for name, site in self.sites.items():
             for axis, plate in site.plates.items():

@@ -58,7 +58,7 @@ def looking_up_first(
     def apply(equation: JaxprEqn, read: Read) -> Any:
         operand, name = equation.invars[0] if equation.invars else None, equation.primitive.name
         if name == "dynamic_slice":
-            shape, sizes = operand.aval.shape, equation.params["slice_sizes"]  # type: ignore[union-attr]
+            shape, sizes = operand.aval.shape, equation.params["slice_sizes"]
             picks = {axis: index for axis, index in enumerate(equation.invars[1:]) if sizes[axis] == 1 < shape[axis]}
             codes = {axis: program.original(index) for axis, index in picks.items()}
             open_ = [axis for axis, code in codes.items() if isinstance(code, Var) and levels.get(code) == shape[axis]]
@@ -95,7 +95,7 @@ def _is_elementwise(equation: JaxprEqn) -> bool:
 def _through(equation: JaxprEqn, picks: Picks, read: Read, entries: Callable[[Atom, Picks], Any]) -> Any:
     """The picked entries of an equation's result from those of its operands; None if the operation mixes them."""
     name, params, operands = equation.primitive.name, equation.params, equation.invars
-    shape, first = equation.outvars[0].aval.shape, operands[0].aval.shape if operands else ()  # type: ignore[attr-defined]
+    shape, first = equation.outvars[0].aval.shape, operands[0].aval.shape if operands else ()
     cut = tuple(1 if axis in picks else size for axis, size in enumerate(shape))
 
     def by_axes(axes: Any, atom: Atom = None) -> Any:
@@ -108,7 +108,7 @@ def _through(equation: JaxprEqn, picks: Picks, read: Read, entries: Callable[[At
         if name != "custom_jvp_call":
             return evaluate(equation, parts)[0]
         # Its own derivative rule is compiled for the full shape.
-        whole = [jnp.broadcast_to(part, atom.aval.shape) for part, atom in zip(parts, operands, strict=True)]  # type: ignore[attr-defined]
+        whole = [jnp.broadcast_to(part, atom.aval.shape) for part, atom in zip(parts, operands, strict=True)]
         return jax.lax.slice(evaluate(equation, whole)[0], (0,) * len(cut), cut)
     if name == "broadcast_in_dim":
         kept = params["broadcast_dimensions"]
@@ -116,7 +116,7 @@ def _through(equation: JaxprEqn, picks: Picks, read: Read, entries: Callable[[At
         return jax.lax.broadcast_in_dim(by_axes(axes), cut, kept)
     if name == "transpose":
         return evaluate(equation, [by_axes(params["permutation"])])[0]
-    if name in ("reshape", "squeeze") and not params.get("dimensions") or name == "squeeze":
+    if name == "squeeze" or (name == "reshape" and not params["dimensions"]):
         long = [axis for axis, size in enumerate(first) if size != 1]
         if [first[axis] for axis in long] == [size for size in shape if size != 1]:
             order = iter(long)
@@ -133,7 +133,7 @@ def _through(equation: JaxprEqn, picks: Picks, read: Read, entries: Callable[[At
     if name == "dot_general":
         (summed, batch), parts, before = params["dimension_numbers"], [], 0
         for side, atom in enumerate(operands):
-            free = [axis for axis in range(len(atom.aval.shape)) if axis not in (*summed[side], *batch[side])]  # type: ignore[attr-defined]
+            free = [axis for axis in range(len(atom.aval.shape)) if axis not in (*summed[side], *batch[side])]
             parts.append(by_axes([*batch[side], *[None] * before, *free, *[None] * len(shape)], atom))
             before += len(free)
         return evaluate(equation, parts)[0]

@@ -157,7 +157,7 @@ class Model(BaseModel):
 
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
         possible = self._fixed_range or self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
-        return None if np.all(possible.holds(outcome)) else f"must be {possible}"
+        return None if np.all(possible.holds(float(outcome))) else f"must be {possible}"
 
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
         with np.errstate(invalid="ignore"):
@@ -174,7 +174,7 @@ class Model(BaseModel):
         return {
             "sites": sites,
             "method": self.method,
-            "densities": np.nan_to_num(numbers, False, -1e300, 1e300, -1e300).tolist(),
+            "densities": np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist(),
         }
 
     def __repr__(self) -> str:
@@ -215,7 +215,8 @@ class Model(BaseModel):
         bounds = (
             joint.program.giving(bound)(None, None) if hasattr(bound, "aval") else bound for bound in (lower, upper)
         )
-        return densities.Range(*(float(np.reshape(bound, ())) for bound in bounds), whole)  # type: ignore[call-arg]
+        lower, upper = (float(np.reshape(bound, ())) for bound in bounds)
+        return densities.Range(lower, upper, whole)
 
     @in_float64
     def _range_at(self, rows: Rows) -> densities.Range:
@@ -284,7 +285,7 @@ def _probe(engine: Engine, arms: Array, contexts: Array) -> Array:
             outcomes = (0.0, 1.0, 3.0) if law.support.is_discrete else (0.25, 0.75, 3.0)
             return jnp.stack([reward, *(law.log_prob(jnp.asarray(y)).reshape(()) for y in outcomes)])
 
-        positions = np.unique(np.linspace(0, len(arms) - 1, 5).astype(int))
+        positions = jnp.asarray(np.unique(np.linspace(0, len(arms) - 1, 5).astype(int)))
         numbers += [
             joint.log_prior(values)[None],
             jax.vmap(jax.vmap(one, (None, 0)), (0, None))(contexts, positions).ravel(),

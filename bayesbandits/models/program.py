@@ -73,7 +73,7 @@ class Program:
 
         def bind(variable: Var, argument: Any) -> None:
             if variable in self.needed:
-                values[variable] = jnp.asarray(argument, variable.aval.dtype)  # type: ignore[attr-defined]
+                values[variable] = jnp.asarray(argument, variable.aval.dtype)
 
         for inputs, argument in zip(self.inputs, arguments, strict=True):
             if argument is not None:

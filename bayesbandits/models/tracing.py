@@ -98,7 +98,7 @@ class _Recorder(numpyro.primitives.Messenger):
         self.outcome: Any = None
 
     def process_message(self, msg: dict[str, Any]) -> None:
-        kind, name = msg["type"], msg.get("name")
+        kind, name = msg["type"], msg.get("name", "")
         msg["stop"] = True
         if kind == "plate" and self.widened.get(name) == msg["args"][0]:
             msg["value"] = jnp.arange(msg["args"][0] + UNSEEN_SLOTS)
