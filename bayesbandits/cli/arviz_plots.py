@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
-from bayesbandits.diagnostics.arviz_versions import _arviz, inference_data
+from bayesbandits.diagnostics.arviz_versions import import_arviz, inference_data
 from bayesbandits.diagnostics.labelled import element_names
 
 _COPIES = 50
@@ -16,7 +16,7 @@ _MOST_BARS = 100
 
 def forest_plot(site: xr.DataArray) -> Figure:
     """A row with the median and two intervals for each entry of a site."""
-    arviz, entries = _arviz(), site.values.reshape(*site.shape[:2], -1)
+    arviz, entries = import_arviz(), site.values.reshape(*site.shape[:2], -1)
     # A variable for each entry makes both versions label the rows alike.
     names = _shortened(element_names(site.isel(chain=0, draw=0)))
     posterior = xr.Dataset({name: (("chain", "draw"), entries[..., at]) for at, name in enumerate(names)})
@@ -31,7 +31,7 @@ def forest_plot(site: xr.DataArray) -> Figure:
 
 def predictive_plot(data: Any) -> Figure:
     """The distribution of the outcomes beside those of the model's copies of them."""
-    arviz, outcomes = _arviz(), data.observed_data["y"].values
+    arviz, outcomes = import_arviz(), data.observed_data["y"].values
     is_few = len(np.unique(outcomes)) <= _MOST_BARS and np.array_equal(outcomes, np.round(outcomes))
     kind = int if is_few and np.ptp(data.posterior_predictive["y"].values) <= _MOST_BARS else float
     groups = {

@@ -40,7 +40,7 @@ def fit(
         count = learn_from_log(agent, log)
         if not update:
             agent.save(state, overwrite=overwrite)
-    print(f"Learned from {output.counted(count, 'row')}.", *described(agent), sep="\n")
+        print(f"Learned from {output.counted(count, 'row')}.", *described(agent), sep="\n")
 
 
 @contextlib.contextmanager

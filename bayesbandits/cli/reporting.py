@@ -62,10 +62,12 @@ def _arm_pictures(agent: Agent) -> Iterator[Picture]:
     has_rows, has_context = len(agent.history.rows.arm) > 0, agent.model.schema.width > 0
     where = ", averaged over recent contexts" if has_context else ""
     if has_rows or not has_context:
-        yield _picture(f"Each arm's expected reward{where}.", posterior_plots.expected_rewards(agent))
-        yield _picture(f"Each arm's probability of being the best{where}.", posterior_plots.probability_best(agent))
+        yield _picture(f"Each arm's expected reward{where}.", posterior_plots.expected_rewards(agent).figure)
+        yield _picture(
+            f"Each arm's probability of being the best{where}.", posterior_plots.probability_best(agent).figure
+        )
     if has_rows:
-        yield _picture("Each arm's share of the rows.", posterior_plots.pull_shares(agent))
+        yield _picture("Each arm's share of the rows.", posterior_plots.pull_shares(agent).figure)
 
 
 def _fit_pictures(data: Any) -> Iterator[Picture]:

@@ -33,7 +33,7 @@ def remember(agent: Agent, declared: Declared, log: Log) -> None:
         notes |= {"model": declared.model, "arms": agent.model.arms.to_data(), "schema": agent.model.schema.to_data()}
     if declaring.is_custom(declared.planner):
         notes["planner"] = declared.planner
-    agent.notes[_KEY] = notes
+    agent.notes = agent.notes | {_KEY: notes}
 
 
 def context_names(agent: Agent) -> tuple[str, ...]:

@@ -118,7 +118,7 @@ class CsvFile:
         needed = max(at for at, title in enumerate(header) if title) + 1
         if len(row) < needed or "".join(row[len(header) :]).strip():
             fix = "complete or drop that row" if len(row) < needed else "quote any cell that holds the separator"
-            raise BadLog(f"{self.name}, line {line}: the row has {len(row)} cells and the header {needed}; {fix}")
+            raise BadLog(f"{self.name}, line {line}: the header has {needed} cells and this row {len(row)}; {fix}")
         return (row + [""] * len(header))[: len(header)]
 
     def _refuse_totals(self, grid: np.ndarray, line: int) -> None:

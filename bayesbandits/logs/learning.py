@@ -108,10 +108,7 @@ def _sum_up(belief: Parametric, history: History, log: Log, reader: _Reader) -> 
             return total.evidence
 
         fitted = fit_in_passes(belief, summarise_all, start=history.copy().learn(belief, outline.sample))
-    # Room is left in the window, so that the next outcomes do not make it fold at once.
-    recent = outline.last.take(slice(history.capacity // 4, None))
-    history.append(recent)
-    history.count_folded(fitted, outline.count - len(recent.arm))
+    history.count_folded(fitted, outline.count, recent=outline.last)
     return fitted
 
 

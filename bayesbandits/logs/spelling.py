@@ -15,6 +15,7 @@ _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _AMOUNT = re.compile(
     r"(?P<sign>[+-]?)[$€£¥]? ?(?P<inner>-?)(?P<digits>[\d.,' ]*\d[.,]?)(?P<power>[eE][+-]?\d+)? ?(?P<unit>[$€£¥%]?)"
 )
+_QUANTITY = re.compile(r"-?[$€£¥]?(0|[1-9][\d.,' ]{0,14})([.,]\d+)?([eE][+-]\d+)?( ?[$€£¥])?")
 # A whole number with one separator for thousands, or else a number with three decimals.
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DIGITS = {
@@ -42,8 +43,12 @@ def loosely(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
+def _ascii(number: str) -> str:
+    return unicodedata.normalize("NFKC", number).replace("−", "-")
+
+
 def _amount(text: str) -> re.Match[str] | None:
-    text = unicodedata.normalize("NFKC", text).replace("−", "-")
+    text = _ascii(text)
     negative = re.fullmatch(r"\((.+)\)|(.+)-", text)  # as accountants write it
     return _AMOUNT.fullmatch(f"-{negative[1] or negative[2]}" if negative else text)
 
@@ -134,9 +139,8 @@ class Spelling:
 
     def quantity(self, text: str) -> int | float | None:
         """The number that a label is, or None if it is a name, as `007`, `1e3`, `true` and `5%` are."""
-        if not re.fullmatch(r"-?[$€£¥]?(0|[1-9][\d.,' ]{0,14})([.,]\d+)?( ?[$€£¥])?", text):
-            return None
-        return whole(self.number(text)) if looks_like_number(text) else None
+        is_quantity = _QUANTITY.fullmatch(_ascii(text)) and looks_like_number(text)
+        return whole(self.number(text)) if is_quantity else None
 
     def matching(self, texts: Sequence[str], labels: Sequence[Any]) -> list[Any]:
         """The label that each text spells; a text that spells none is returned as it is."""

@@ -135,7 +135,10 @@ class Tally:
                 f"column {name!r} has {len(labels):,} or more different values, too many for an arm each; list the "
                 "arms on offer in --arms, and use a model that reads the arm as a number"
             )
-        if self.words and self.different_numbers > max(self.different_words, 2) and not categorical:
+        if self.words and self.different_numbers > self.different_words and not categorical:
+            # A word in many rows is an arm such as `control`, and a word in very few is a mistake.
+            if self.words <= max(self.numbers // 100, self.numbers >= 10):
+                raise BadLog(self.stray)
             word = next(text for text in self.texts if not looks_like_number(text))
             warnings.warn(f"column {name!r} has {word!r} among numbers, so every arm is read as a name", stacklevel=2)
         _warn_of_twins(name, self.texts)

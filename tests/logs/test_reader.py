@@ -80,7 +80,8 @@ def test_encodings_compression_parquet_and_frames(read, tmp_path):
         (["FALSE", "TRUE"], ["FALSE", "TRUE"]),
         (["12345678901234567890", "12345678901234567891"], ["12345678901234567890", "12345678901234567891"]),
         (["100", "9.90", "20"], [9.9, 20, 100]),
-        (["9,99", "12,50"], [9.99, 12.5]),
+        (["9,99", "1\xa0250,00"], [9.99, 1250]),
+        (["1.25E+01", "１５"], [12.5, 15]),
     ],
 )
 def test_labels_stay_as_typed(read, typed, labels):
@@ -106,8 +107,11 @@ def test_labels_that_are_one_number_are_not_merged_silently(read):
         (CLEAN.replace("-4", "NaN"), "line 4.*column 'age'.*--missing"),
         (CLEAN.replace("-4", "1e999"), "line 4.*too large"),
         ("arm,age,click\n" + "a,NA,1\n" * 9 + "a,3,1\na,4,1\n", "line 2.*'NA'.*--missing"),
-        ("Title\n\n" + CLEAN.replace("\nb,-4,phone", '\n\nb,1,"two\nlines",0\nb,-4'), "line 9: the row has 3 cells"),
-        (CLEAN.replace("25.13", "25,13"), "line 2: the row has 5 cells"),
+        (
+            "Title\n\n" + CLEAN.replace("\nb,-4,phone", '\n\nb,1,"two\nlines",0\nb,-4'),
+            "line 9: .* 4 cells and this row 3",
+        ),
+        (CLEAN.replace("25.13", "25,13"), "line 2: .* 4 cells and this row 5"),
         (CLEAN.replace("café", '"café'), "line 3.*quotation marks"),
         (CLEAN.replace("phone,1", "phone,"), "line 2.*column 'click': the cell is empty"),
         (CLEAN.replace("\nb,-4", "\n,-4"), "line 4.*column 'arm': the cell is empty"),
@@ -117,6 +121,7 @@ def test_labels_that_are_one_number_are_not_merged_silently(read):
         (CLEAN.replace("é", "e").encode("utf-16-le"), "--encoding"),
         (CLEAN.replace("click", "clicks"), "no column 'click'.*did you mean 'clicks'"),
         (CLEAN.replace("device", "age"), "2 columns named 'age'"),
+        ("arm,click\n" + "10,1\n20,0\n" * 9 + "n/a,1\n", "line 20.*column 'arm': 'n/a' is not a number"),
         ("arm,click\n", "no rows"),
         ("", "empty"),
         (b"PAR1 cut short", "cannot be read as Parquet"),
