@@ -25,8 +25,8 @@ from bayesbandits.models.model import Model
 MAX_PARETO_K = 0.7
 MAX_MEAN_SHIFT = 0.25  # in posterior standard deviations
 MAX_SD_ERROR = 0.25
-_DRAWS = 4000
-_EVALUATIONS = 40_000_000
+_BATCHES = 4
+_MOST_ROWS_FOR_ALL_BATCHES = 4000
 # The tail's shape ignores its scale, so k is noise when the ratios are all but equal.
 _EVEN_WEIGHTS = 0.9
 _ADVICE = "report from to_arviz(method='nuts'). More rows, tighter priors or fewer parameters bring the belief closer."
@@ -52,12 +52,13 @@ def check_approximation(model: Model, belief: Belief, history: History, rows: Ro
         history = History(model.prior(), model.schema.width)
         belief = history.learn(model.prior(), rows)
         scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
-    count = affordable_draws(model, _DRAWS if _DRAWS * len(rows.arm) <= _EVALUATIONS else _DRAWS // 4)
-    values, log_density = model.posterior_draws(belief, key, count, history)
+    keys = jax.random.split(key, _BATCHES if len(rows.arm) <= _MOST_ROWS_FOR_ALL_BATCHES else 1)
+    batches = [model.posterior_draws(belief, key, affordable_draws(model), history) for key in keys]
+    values, log_density = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
     log_joint = np.asarray(_log_prior(Traced.of(model.given(belief)), outcomes.latent_only(model, values)))
     ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
     weights, k = _importance_weights(ratios)
-    if not (k <= MAX_PARETO_K or 1 / np.sum(weights**2) > _EVEN_WEIGHTS * count):
+    if not (k <= MAX_PARETO_K or 1 / np.sum(weights**2) > _EVEN_WEIGHTS * len(weights)):
         many = " That is usual with so many parameters, even if each is close." if count_parameters(model) > 50 else ""
         finding = f"The approximation is unreliable: Pareto k is {k:.2f}, above {MAX_PARETO_K}.{many}{scope}"
         return Finding("warning", finding, _ADVICE, {"pareto_k": k})

@@ -43,18 +43,19 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     has_contexts = len(rows.arm) > 0 or not model.schema.width
     contexts = rewards.contexts_or_recent(model, None, rows) if has_contexts else np.zeros((1, model.schema.width))
     if isinstance(model, Model):
-        values = model.posterior_draws(belief, draw_key, fit.DRAWS, history).values
+        drawn = model.posterior_draws(belief, draw_key, rewards.affordable_draws(model), history).values
+        values = jax.tree.map(lambda draws: np.asarray(draws)[: fit.DRAWS], drawn)
         findings = {"approximation": check_approximation(model, belief, history, rows, ratio_key)}
         unchecked = {"calibration": too_few, "dispersion": too_few}
         findings |= fit.check_model(model, values, sample, copy_key) if enough else unchecked
-        draws = rewards.rewards_from_sites(model, values, contexts)
+        draws = rewards.rewards_from_sites(model, drawn, contexts)
     else:
         findings = {"calibration": too_few}
         if not isinstance(belief, Forecaster):
             findings["calibration"] = Finding("skipped", "This belief keeps no forecasts to check.")
         elif enough:
             findings["calibration"] = fit.check_forecasts(model, *belief.forecasts())
-        draws = rewards.rewards_from_belief(model, belief, draw_key, fit.DRAWS, contexts)
+        draws = rewards.rewards_from_belief(model, belief, draw_key, rewards.affordable_draws(model), contexts)
     findings["exploration"] = _check_exploration(model, rows, rewards.chance_of_best(draws), history.complete)
     diagnosis = Diagnosis.of(findings, dict.fromkeys(_FIGURES, np.nan))
     diagnosis.attrs |= {"rows_learned": history.count, "rows_used": len(rows.arm)}
@@ -77,7 +78,7 @@ def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complet
         low, high = pulls[which].min(), pulls[which].max()
         counts = f"{low:,}" if low == high else f"{low:,} to {high:,}"
         noun = "arms" if which.sum() > 1 else "arm"
-        return f"{noun} {cells.listed(labels[likeliest_first].tolist(), 6)} ({counts} {rows_meant})"
+        return f"{noun} {cells.listed(labels[likeliest_first].tolist(), 6)} ({rows_meant}: {counts})"
 
     if promising.any():
         finding = f"Hardly explored, yet best with probability {chance[promising].sum():.2g}: {named(promising)}."
@@ -88,4 +89,4 @@ def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complet
         return Finding("warning", finding, "play them a few times, to test the model where it extrapolates.", figures)
     if few.any():
         return Finding("ok", f"Seldom played, and unlikely to be best: {named(few)}.", "", figures)
-    return Finding("ok", f"Every arm has at least {pulls.min():,} {rows_meant}.", "", figures)
+    return Finding("ok", f"Every arm has {pulls.min():,} or more {rows_meant}.", "", figures)

@@ -225,7 +225,7 @@ class _Export:
     @functools.cached_property
     def _nuts(self) -> tuple[Values, dict[str, np.ndarray]]:
         model = self._numpyro_model
-        guide = model.posterior_draws(self.belief, self._key("posterior"), nuts.GUIDE_DRAWS, self.history).values
+        guide = model.posterior_draws(self.belief, self._key("posterior"), rewards.DRAWS, self.history).values
         return nuts.run_nuts(
             model.given(self.belief), guide, self.window, self._key("nuts"), self.draws // self.chains, self.chains
         )

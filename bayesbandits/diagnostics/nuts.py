@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,21 +11,23 @@ import numpy as np
 import numpyro
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from numpyro.distributions import Normal
 from numpyro.infer import NUTS
+from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import constrain_fn, potential_energy, unconstrain_fn
 
 from bayesbandits.beliefs.protocol import Rows
 from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only
+from bayesbandits.models import densities
 from bayesbandits.models.model import Model
 from bayesbandits.models.tracing import NUMPYRO_LOCK
 from bayesbandits.numerics import threefry_key
 
-GUIDE_DRAWS = 2000
 MAX_PARAMETERS = 5000
 _WARMUP = 300
 _TARGET_ACCEPTANCE = 0.9
-# Beyond this many parameters, `GUIDE_DRAWS` draws estimate their correlations too roughly to help.
-_MAX_DENSE = 200
+# Beyond this many parameters, the guide's draws estimate their correlations too roughly to help.
+_MAX_DENSE = 150
 
 
 def run_nuts(
@@ -37,21 +40,21 @@ def run_nuts(
     trajectories that unscaled, correlated columns would need. Each chain starts at one of the guide's draws.
     """
     traced, guide = Traced.of(model), latent_only(model, guide)
-    flat = np.asarray(_unconstrained(traced, guide))
+    centred, flat = jax.tree.map(np.asarray, _unconstrained(traced, guide))
     flat = flat[np.isfinite(flat).all(1)]
     mean, scale = flat.mean(0), _cholesky(flat)
     starts = np.linalg.solve(scale, (flat[:chains] - mean).T).T
     keys = jax.random.split(threefry_key(key), chains)
     example = jax.tree.map(lambda site: site[0], guide)
     runs = [
-        _chain(traced, draws, example, mean, scale, start, rows, model.arms.table, key)
+        _chain(traced, draws, example, centred, mean, scale, start, rows, model.arms.table, key)
         for start, key in zip(starts, keys, strict=True)
     ]
     values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *runs)
     if stats["diverging"].any():
         warnings.warn(
             f"{stats['diverging'].sum()} of {draws * chains} NUTS transitions diverged, so the draws may be biased; "
-            "write hierarchical sites in non-centred form (mean + spread * z), or tighten the priors",
+            "tighten the priors, or write the model so that its parameters depend less on one another",
             stacklevel=2,
         )
     return values, stats
@@ -63,10 +66,43 @@ def _cholesky(flat: Float[np.ndarray, "draws parameters"]) -> Float[np.ndarray, 
     return np.linalg.qr((flat - flat.mean(0)) / np.sqrt(len(flat)), mode="r").T
 
 
+def _group_effects(model: Model, values: Values) -> dict[str, tuple[Array, Array]]:
+    """The prior's location and scale for each normal site, at these values of the others."""
+    with numpyro.handlers.block():
+        trace = numpyro.handlers.trace(numpyro.handlers.substitute(model.prior_model(), values)).get_trace()
+    laws = {name: densities.core(trace[name]["fn"]) for name in values}
+    return {name: (law.loc, law.scale) for name, law in laws.items() if isinstance(law, Normal)}
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _unconstrained(traced: Traced, values: Values) -> Float[Array, "draws parameters"]:
+def _unconstrained(traced: Traced, guide: Values) -> tuple[Values, Float[Array, "draws parameters"]]:
+    """How centred each normal site should be, from 0 to 1, and the guide's draws in the sampler's coordinates.
+
+    A group effect that the data pin down samples best as written, and one that follows its prior samples best as
+    mean + spread * z. The share of its prior variance that the data remove says which it is.
+    """
     with NUMPYRO_LOCK:
-        return jax.vmap(lambda draw: ravel_pytree(unconstrain_fn(traced.model.prior_model(), (), {}, draw))[0])(values)
+        priors = jax.vmap(functools.partial(_group_effects, traced.model))(guide)
+        centred, moved = {}, dict(guide)
+        for name, prior in priors.items():
+            loc, scale = (
+                jax.vmap(lambda part, like: jnp.broadcast_to(part, like.shape))(p, guide[name]) for p in prior
+            )
+            share = jnp.clip(1 - guide[name].var(0) / jnp.mean(scale**2, 0), 0, 1)
+            centred[name] = jnp.where(jnp.ptp(scale, 0) > 0, share, 1)
+            moved[name] = centred[name] * loc + (guide[name] - loc) * scale ** (centred[name] - 1)
+        prior = _recentred(traced.model, centred)
+        return centred, jax.vmap(lambda draw: ravel_pytree(unconstrain_fn(prior, (), {}, _renamed(draw, centred)))[0])(
+            moved
+        )
+
+
+def _recentred(model: Model, centred: Values) -> Callable[[], Values]:
+    return numpyro.handlers.reparam(model.prior_model(), {name: LocScaleReparam(c) for name, c in centred.items()})
+
+
+def _renamed(values: Values, centred: Values) -> Values:
+    return {f"{name}_decentered" if name in centred else name: value for name, value in values.items()}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -74,6 +110,7 @@ def _chain(
     traced: Traced,
     draws: int,
     example: Values,
+    centred: Values,
     mean: Array,
     scale: Array,
     start: Array,
@@ -81,7 +118,7 @@ def _chain(
     arms: ArrayLike,
     key: PRNGKeyArray,
 ) -> tuple[Values, dict[str, Array]]:
-    model, prior = traced.model, traced.model.prior_model()
+    model, prior = traced.model, _recentred(traced.model, centred)
 
     def joint() -> None:
         values = prior()
@@ -98,14 +135,17 @@ def _chain(
         return state, (state.z, _statistics(state))
 
     with NUMPYRO_LOCK:
-        _, unravel = ravel_pytree(unconstrain_fn(prior, (), {}, example))
+        _, unravel = ravel_pytree(unconstrain_fn(prior, (), {}, _renamed(example, centred)))
         kernel = NUTS(
             potential_fn=lambda z: potential_energy(joint, (), {}, unravel(mean + scale @ z)),
             target_accept_prob=_TARGET_ACCEPTANCE,
         )
         _, trace = jax.lax.scan(transition, kernel.init(key, _WARMUP, start), length=_WARMUP + draws)
         kept, stats = jax.tree.map(lambda part: part[_WARMUP:], trace)
-        return jax.vmap(lambda z: constrain_fn(prior, (), {}, unravel(mean + scale @ z)))(kept), stats
+        sites = jax.vmap(lambda z: constrain_fn(prior, (), {}, unravel(mean + scale @ z), return_deterministic=True))(
+            kept
+        )
+    return {name: sites[name] for name in example}, stats
 
 
 def _statistics(state: Any) -> dict[str, Array]:

@@ -17,7 +17,6 @@ from bayesbandits.numerics import in_float64, make_key
 
 STATISTICS = ("mean", "sd", "lower", "median", "upper")
 _QUANTILES = (0.05, 0.5, 0.95)
-_DRAWS = 1000
 
 
 @in_float64
@@ -76,7 +75,7 @@ def snapshot(
     model: BaseModel, belief: Belief, history: History, contexts: rewards.Contexts, key: PRNGKeyArray
 ) -> xr.Dataset:
     """The statistics of each site and each arm's expected reward, and each arm's probability of being best."""
-    count = rewards.affordable_draws(model, _DRAWS)
+    count = rewards.affordable_draws(model)
     if isinstance(model, Model):
         values = model.posterior_draws(belief, key, count, history).values
         sites, draws = site_dataset(model, values, ("draw",)), rewards.rewards_from_sites(model, values, contexts)

@@ -18,6 +18,8 @@ from bayesbandits.models.model import Model
 Contexts = Float[np.ndarray, "contexts *arms width"]
 RewardDraws = Float[np.ndarray, "draws contexts live_arms"]
 
+# Everything draws this many at a time, so that one compile of the belief's sampler serves it all.
+DRAWS = 1000
 _TYPICAL_CONTEXTS = 32
 _RECENT_ROWS = 2000
 _NUMBERS_IN_MEMORY = 10_000_000
@@ -48,10 +50,10 @@ def count_parameters(model: BaseModel) -> int:
     return sum(math.prod(site.shape) for site in sites if site.latent)
 
 
-def affordable_draws(model: BaseModel, wanted: int) -> int:
-    """As many of the `wanted` draws as fit in memory, for a model with very many parameters or arms."""
+def affordable_draws(model: BaseModel) -> int:
+    """`DRAWS`, or as many as fit in memory for a model with very many parameters or arms."""
     size = count_parameters(model) + _TYPICAL_CONTEXTS * len(model.arms)
-    return min(wanted, max(200, _NUMBERS_IN_MEMORY // size))
+    return min(DRAWS, max(200, _NUMBERS_IN_MEMORY // size))
 
 
 def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
