@@ -1,6 +1,8 @@
 """Where chunks of runs are played: on this machine's cores, or on a Dask cluster."""
 
+import functools
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -52,13 +54,14 @@ def on_threads(job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
 
 def on_cluster(client: Any, job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
     """One task for each chunk. Dask plays a lost worker's chunks again elsewhere, from the same seeds."""
+    import cloudpickle
     import distributed
 
-    # A task rather than scattered data, so that it too can be made again. A worker keeps one copy, and so
-    # compiles once.
-    shared = client.submit(lambda: job, pure=False)
+    # A task rather than scattered data, so that it too can be made again. It travels as bytes, because Dask
+    # would unpickle it outside float64, where JAX rounds its arrays.
+    shared = client.submit(functools.partial(bytes, cloudpickle.dumps(job)), pure=False)
     futures = {
-        client.submit(Job.play, shared, first, seeds[first : first + job.chunk], pure=False): first
+        client.submit(_play_pickled, shared, first, seeds[first : first + job.chunk], pure=False): first
         for first in range(0, len(seeds), job.chunk)
     }
     try:
@@ -68,3 +71,11 @@ def on_cluster(client: Any, job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
             yield futures.pop(future), played
     finally:
         client.cancel([*futures, shared])
+
+
+def _play_pickled(job: bytes, first_run: int, seeds: np.ndarray) -> Played:
+    return _unpickled(job).play(first_run, seeds)
+
+
+# A worker keeps its copy of the job, and so compiles it once.
+_unpickled = functools.lru_cache(maxsize=2)(in_float64(pickle.loads))

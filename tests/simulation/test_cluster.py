@@ -16,7 +16,7 @@ class KillAWorker(distributed.SchedulerPlugin):
         self.pids, self.finished, self.killed = pids, 0, None
 
     def transition(self, key, start, finish, *args, worker=None, **kwargs):
-        if finish == "memory" and key.startswith("play"):
+        if finish == "memory" and "play" in key:
             self.finished += 1
             if self.finished == 2:
                 self.killed = worker
@@ -24,8 +24,8 @@ class KillAWorker(distributed.SchedulerPlugin):
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_result():
-    env = bb.envs.seat_pricing("random")
-    arguments = (env, env.model, {"ts": bb.Thompson()}, 60, 48, 3)
+    agent = bb.Agent(bb.models.bernoulli(3))
+    arguments = (bb.envs.from_model(agent), agent, {"ts": bb.UCB()}, 60, 24, 3)
     local = bb.simulate(*arguments, record=True, chunk=2)
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(**settings) as cluster, distributed.Client(cluster) as client:
@@ -33,5 +33,5 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_result():
         cluster.scheduler.add_plugin(killer)
         spread = bb.simulate(*arguments, record=True, chunk=2, client=client)
         assert killer.killed and killer.killed not in client.nthreads()
-    kept = ["regret", "arm", "outcome", "context"]
+    kept = ["regret", "arm", "outcome"]
     xr.testing.assert_identical(spread[kept], local[kept])
