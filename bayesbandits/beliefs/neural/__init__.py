@@ -1,0 +1,1 @@
+"""The neural belief: a network trained from bounded replay, with uncertainty from its gradients."""
