@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs test-lowest test-package
 
 demo: $(VENV)/core
 	$(BIN)/bayesbandits demo
@@ -17,6 +17,14 @@ lint: $(VENV)/dev
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict
+
+test-lowest: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest
+	$(BIN)/uv pip install --quiet --python $(VENV)/lowest --resolution lowest-direct --editable ".[dev]"
+	$(VENV)/lowest/bin/pytest -q -n auto --dist loadfile
+
+test-package: | $(BIN)/uv
+	.ci/check-package $(BIN)/uv $(PYTHON)
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
