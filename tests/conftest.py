@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import matplotlib
@@ -8,7 +9,7 @@ matplotlib.use("Agg")
 
 @pytest.fixture(scope="session")
 def data_dir():
-    folder = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("BAYESBANDITS_DATA", Path(__file__).parents[2] / "shared" / "data"))
     if not folder.is_dir():
-        pytest.skip("the public data sets are not beside this checkout")
+        pytest.skip("the public data sets are absent; name their folder in BAYESBANDITS_DATA")
     return folder

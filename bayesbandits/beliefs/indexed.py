@@ -110,6 +110,11 @@ class Indexed(Parametric):
     def exact_scores(self) -> bool:
         return self.structure.reward_indices <= 1
 
+    @property
+    def healthy(self) -> Bool[Array, ""]:
+        # A failure in a root reaches the mean in the same step, so the roots need no pass of their own.
+        return jnp.isfinite(self.gaussian.shared.sum() + self.gaussian.blocks.offset.sum() + self.hyper.sum())
+
     @jax.jit
     def predict(self, context: Context) -> tuple[Moments, Moments]:
         def one(play: Play, marginal: Marginal) -> tuple[Moments, Moments]:

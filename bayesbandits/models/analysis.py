@@ -62,7 +62,7 @@ def _check_size(layout: Layout) -> None:
         largest = max(layout.shared, key=lambda name: np.prod(layout.shared[name]))
         raise ValueError(
             f"the model has {shared:,} parameters that all arms share, many in site {largest!r}, and the limit "
-            f'is {MAX_SHARED:,}; put per-arm sites in numpyro.plate("arm", n_arms) and read them at the played arm alone'
+            f'is {MAX_SHARED:,}; put per-arm sites in numpyro.plate("arm", n_arms) and read only the played arm'
         )
     if layout.n_arms * own * (own + shared) > MAX_NUMBERS:
         raise ValueError(
@@ -112,7 +112,7 @@ class Split:
         self.inner = densities.core(self.law)
         if sum(self.sizes) > MAX_INDICES:
             raise ValueError(
-                f"site {OUTCOME!r} is a nonlinear function of {sum(self.sizes):,} separate quantities, and the limit is "
+                f"site {OUTCOME!r} is a nonlinear function of {sum(self.sizes):,} quantities, and the limit is "
                 f"{MAX_INDICES}; use a smaller model, or bb.models.neural for a network"
             )
         bounds = (

@@ -100,8 +100,7 @@ class BuiltIn(Model):
             return self
         return _in_units(self, *belief.origin_and_unit)  # type: ignore[attr-defined]
 
-    @property
-    def _engine(self) -> Engine:
+    def _new_engine(self) -> Engine:
         arms = self.arms
         return _shared_engine(self.fn, self.schema, len(arms), arms.table.shape[1] - 2, arms.has_payoff)
 

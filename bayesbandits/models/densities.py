@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array
 from numpyro.distributions import constraints
@@ -100,7 +99,7 @@ class Range(NamedTuple):
         return (self.lower < outcome) & (outcome < self.upper) & (abs(outcome) < 1e100)
 
     def __str__(self) -> str:
-        lower, upper = float(np.min(self.lower)), float(np.max(self.upper))
+        lower, upper = self.lower, self.upper
         if self.whole:
             bounds = f"from {lower:g} to {upper:g}" if upper < math.inf else f"of {lower:g} or more"
             return "0 or 1" if (lower, upper) == (0, 1) else f"a whole number {bounds}"

@@ -59,7 +59,7 @@ class Engine:
         belief = self._prior(self._arguments[2].table)
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(belief)):
             raise ValueError(
-                f"the priors of the sites {self.joint.latent} have no finite mode; check that their scales are positive "
+                f"the priors of {self.joint.latent} have no finite mode; check that their scales are positive "
                 "and their covariances positive definite (add a small number to the diagonal)"
             )
         return jax.tree.map(np.asarray, belief)

@@ -74,7 +74,8 @@ class Model(BaseModel):
     @in_float64
     def sites(self) -> dict[str, Site]:
         """The latent sites, and the deterministic ones that do not depend on the context or the arm."""
-        return describe_sites(self._engine.joint, self._coords)
+        with jax.ensure_compile_time_eval():
+            return describe_sites(self._engine.joint, self._coords)
 
     @property
     def any_number(self) -> bool:  # type: ignore[override]
@@ -156,8 +157,11 @@ class Model(BaseModel):
         return posterior_draws(self._engine, belief, key, count, history)
 
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
-        possible = self._fixed_range or self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
-        return None if np.all(possible.holds(float(outcome))) else f"must be {possible}"
+        possible = self._fixed_range
+        if possible is None:
+            lower, upper, whole = self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
+            possible = densities.Range(lower.item(), upper.item(), whole)
+        return None if possible.holds(float(outcome)) else f"must be {possible}"
 
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
         with np.errstate(invalid="ignore"):
@@ -202,8 +206,11 @@ class Model(BaseModel):
     def _engine(self) -> Engine:
         count = len(self.arms)
         if count not in self._engines:
-            self._engines[count] = Engine(self.fn, self.schema, self.arms)
+            self._engines[count] = self._new_engine()
         return self._engines[count]
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.fn, self.schema, self.arms)
 
     @functools.cached_property
     @in_float64
