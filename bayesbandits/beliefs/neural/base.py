@@ -236,7 +236,8 @@ def _condition(belief: NeuralBelief, row: Rows) -> Any:
         belief = belief._with_row(row)
         return belief.replace(learner=belief._trained())
 
-    return _only_if(row.weight > 0, learned, belief)
+    # A diverged belief learns no more. That also keeps XLA from inlining the loop, and then copying the replay.
+    return _only_if((row.weight > 0) & jnp.isfinite(belief.tally.error), learned, belief)
 
 
 @jax.jit
