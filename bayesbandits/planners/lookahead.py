@@ -85,6 +85,11 @@ def worth_of_arms(belief: Belief, context: Context, available: Bool[Array, " arm
     return worth
 
 
+def block_of_pulls(scores: Scores, later: Array) -> PerArm:
+    """How many pulls of each arm to look ahead by. One alone seldom changes a decision, so it would look worthless."""
+    return jnp.clip(jnp.minimum(_BLOCK + _BLOCK_GROWTH * pulls_seen(scores), _LONGEST_BLOCK * later), 1)
+
+
 def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Array) -> PerArm:
     """The gain, for each pull of a block of k, from what the block teaches about the parameters that arms share.
 
@@ -92,7 +97,7 @@ def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Arra
     every later round. An arm is credited with its own gap or the strongest rival's, and the leader with any.
     """
     scores, loadings, seen = gaps.scores, gaps.shared, pulls_seen(gaps.scores)
-    pulls = jnp.clip(jnp.minimum(_BLOCK + _BLOCK_GROWTH * seen, _LONGEST_BLOCK * later), 1)
+    pulls = block_of_pulls(scores, later)
     scale = 1 / jnp.maximum(scores.sd * jnp.sqrt(1 + seen / pulls), TINY)
 
     def gain(gap: Array, covariance: PerArm, scale: Array) -> PerArm:

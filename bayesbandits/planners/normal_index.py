@@ -50,6 +50,8 @@ def solve_bonus(seen: Values, rounds: Values, discounted: bool, steps: int = 600
     seen, later = (np.ravel(part)[:, None].astype(float) for part in np.broadcast_arrays(seen, np.asarray(rounds) - 1))
     stages = []
     for share in np.exp(3 * np.arange(steps) / steps) / steps:
+        if stages and np.all(later <= _SPENT):
+            break
         later = np.maximum(later, _SPENT)
         pulls = np.maximum(share * seen * later / (seen + later), 1 if discounted else np.minimum(later, 1))
         stages.append((seen, later, pulls))

@@ -1,8 +1,8 @@
 """Value iteration for a normal belief whose covariance shrinks: a grid of means on each rung of a ladder.
 
-The grid spans only the directions that move the gaps between arms. Rung n has the covariance that n evenly spread
-pulls would leave, and its backup plays one arm until the next rung. A decision takes its first step with the
-agent's true covariance, and only then reads the table.
+The grid spans only the directions that move the gaps between arms. A rung has the covariance that evenly spread
+pulls would leave, and its backup plays one arm until the next rung. A decision takes its first step, a short block
+of pulls, with the agent's true covariance, and only then reads the table.
 """
 
 import math
@@ -20,7 +20,7 @@ from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
 from bayesbandits.planners.gaps import TINY, Gaps, alike, first, gaps_to_leader
-from bayesbandits.planners.lookahead import worth_of_arms
+from bayesbandits.planners.lookahead import block_of_pulls, worth_of_arms
 from bayesbandits.planners.protocol import Situation, best_arms
 from bayesbandits.planners.value_iteration.contexts import long_run_shares
 from bayesbandits.planners.value_iteration.grid import Grid
@@ -28,10 +28,11 @@ from bayesbandits.planners.value_iteration.problem import Problem, Settings, Ste
 
 _POINTS = {1: 401, 2: 101, 3: 31}
 _FEWEST_POINTS = 13
-_NODES = 7
-_GROWTH = 0.5  # of the pulls, from one rung to the next
-_RATE = 1.0
-_FLOOR = 1.0
+_NODES = 6
+_GROWTH = 0.5  # of the decisions made, from one rung to the next
+# A rung's covariance does not depend on the arms played, so a table that expects to learn at the true rate puts off
+# exploring. With more pulls a rung, less is left to learn later.
+_PULLS_A_ROUND = 3
 _REACH = 10  # without a horizon, the ladder ends at this many times the rounds first planned for
 _NEGLIGIBLE = 1e-3  # a direction's sd, beside the largest
 _INSTEAD = "bb.Lookahead, which needs no table"
@@ -70,10 +71,11 @@ class Ladder(Table):
         weights, scores = axes.projection * everywhere.slope / scale[:, None], here.scores
         shared = jnp.sum(weights[..., None] * everywhere.scores.shared, (1, 2))
         own = jnp.sum(weights * jnp.sum(everywhere.scores.own * scores.own, -1), 1)
-        spread = jnp.sqrt(jnp.maximum(scores.sd**2 + scores.noise, TINY))
+        pulls = block_of_pulls(scores, step.rounds_left - 1)
+        spread = jnp.sqrt(jnp.maximum(scores.sd**2 + scores.noise / pulls, TINY))
         move = (jnp.sum(scores.shared[:, None] * shared, -1) + own.T) / spread[:, None]
         # The table cannot resolve a move within one cell. It takes a longer one, whose worth grows as its square.
-        shrink = jnp.clip(jnp.abs(move / self.grid.spacing(point)).max(-1) / _FLOOR, 1e-30, 1)
+        shrink = jnp.clip(jnp.abs(move / self.grid.spacing(point)).max(-1), 1e-30, 1)
         nodes, chances = normal_quadrature(_NODES)
         rung = jnp.minimum(jnp.sum(np.array(self.rungs) <= step.made), len(self.rungs) - 1)
 
@@ -82,7 +84,7 @@ class Ladder(Table):
 
         successors = point + (move / shrink[:, None])[:, None] * nodes[:, None], chances
         lesson = backup(0, successors, lambda at: value(at) - value(point), self.discount, step.kernel)
-        worth = here.mean + lesson * shrink**2 * (scale * step.share / axes.shares)[step.here]
+        worth = here.mean + lesson / pulls * shrink**2 * (scale * step.share / axes.shares)[step.here]
         best = first(best_arms(worth, situation.available))
         worth = jnp.where(alike(scores, here.reward, best), jnp.sum(jnp.where(best, worth, 0)), worth)
 
@@ -132,7 +134,7 @@ def solve_ladder(problem: Problem) -> Ladder:
 
     shares, to_grid = long_run_shares(kernel, settings.first_rounds), projection @ to_gaps
     noise = np.clip(gaps.scores.noise.ravel(), TINY, 1 / TINY)
-    root = np.sqrt(_RATE * np.outer(shares, available / available.sum()).ravel() / noise)
+    root = np.sqrt(_PULLS_A_ROUND * np.outer(shares, available / available.sum()).ravel() / noise)
     strength, directions = np.linalg.eigh(root[:, None] * covariance * root)
     informed = (covariance * root) @ directions
 

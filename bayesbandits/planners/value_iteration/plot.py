@@ -35,7 +35,7 @@ def policy_map(solution: Any, round: int | None = None, **where: Any) -> Figure:
     count = plane.sizes["context"]
     figure, panels = plt.subplots(1, count, figsize=(4.5 * count + 1, 4), layout="constrained", squeeze=False)
     for ax, context in zip(panels[0], plane.context.values, strict=True):
-        panel = plane.sel(context=context).transpose(up, across)
+        panel = plane.sel(context=context).transpose(up, across, ...)
         best = (panel.policy.values[..., None] == plane.arm.values).argmax(-1)
         ax.pcolormesh(panel[across], panel[up], best, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(arms) - 0.5)
         if across != "round" and min(best.shape) > 1:
