@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits import step
+from bayesbandits.agent import kernel
 from bayesbandits.agent.packing import Layout
 from bayesbandits.numerics import make_key
 from bayesbandits.planners.protocol import Planner, Situation
@@ -80,11 +81,16 @@ class _Message(NamedTuple):
     available: Array
 
 
-class Round(NamedTuple):
+class Round:
     """The programs for one form of message."""
 
-    play: Program
-    propensity: Callable[..., Array]
+    def __init__(self, function: Program, propensity: Any = None) -> None:
+        self._function, self.propensity = function, propensity
+        self.play: Program = self._compile_and_play
+
+    def _compile_and_play(self, *arguments: Any) -> tuple[tuple[Array, ...], Array]:
+        self.play = kernel.compiled(self._function, *arguments)
+        return self.play(*arguments)
 
 
 class Programs:
@@ -95,7 +101,7 @@ class Programs:
         self.advances = advances(planner)
         # By the dimensions of the outcome's context and of the choice's: 1 if shared, 2 if each arm has its own.
         self.rounds = {(past, now): self._round(past, now) for past in (1, 2) for now in (1, 2)}
-        self.forget = Round(jax.jit(self._forget, donate_argnums=0), NotImplemented)
+        self.forget = Round(self._forget)
 
     def _round(self, past: int, now: int) -> Round:
         def live_round(packed: Any, plan: Any, vector: Array) -> tuple[Any, Array]:
@@ -107,7 +113,7 @@ class Programs:
             situation = Situation(belief, message.context, message.available, self.plan_layout.unpack(plan), state)
             return step.propensity(self.planner, situation, arm, estimate_key(message.seed, message.number))
 
-        return Round(jax.jit(live_round, donate_argnums=0), jax.jit(propensity))
+        return Round(live_round, jax.jit(propensity))
 
     def _read(self, vector: Array, *dimensions: int) -> _Message:
         whole, position = vector.view(jnp.int64), np.arange(self.arms)
