@@ -196,14 +196,14 @@ class NeuralBelief(Belief):
         forecast = likelihood.forecast(self.tally, score)
         replay = self.replay.add(Examples(raw[0], row.arm, row.outcome, row.weight, *forecast))
 
-        def with_quantiles(_: Array, scales: Scales) -> Scales:
+        def with_quantiles(scales: Scales) -> Scales:
             return encoder.with_quantiles(scales, replay.spread(_QUANTILE_ROWS).raw)
 
         scales = encoder.observe(self.scales, raw[0], share, replay.count == 1)
         if encoder.scaling == "ranked":
             # At 1, 2, 4, … rows, and then at even intervals.
             due = (replay.count & (replay.count - 1) == 0) | (replay.count % _QUANTILE_ROWS == 0)
-            scales = _only_if(due, with_quantiles, scales)
+            scales = jax.lax.cond(due, with_quantiles, lambda scales: scales, scales)
         return self.replace(roots=roots, replay=replay, scales=scales, tally=tally)
 
 
