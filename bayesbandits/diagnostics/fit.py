@@ -22,6 +22,7 @@ MAX_ROWS = 20_000
 _REPLICATED_ROWS = 2000
 _FALSE_ALARMS = 0.001  # the chance that a right model is flagged for bias in any group at all
 _MAX_DISPERSION = 1.5
+_MAX_DISPERSION_BY_OUTLIERS = 3.0  # looser, since so few rows measure it roughly
 _MIN_DISPERSION = 0.5
 _MAX_COLUMNS = 100
 
@@ -104,8 +105,8 @@ def _worst_bias(model: BaseModel, forecasts: _Forecasts) -> Finding | None:
             for part in (np.ones_like(mean), rows.outcome, mean, variance, residual**2)
         )
         gap = np.abs(seen - predicted)
-        # With enough rows any model is provably off; speak up only about a tenth of an sd or a fifth of the mean.
-        matters = (gap > 0.1 * np.sqrt(observed * count)) | (gap > 0.2 * np.abs(predicted))
+        # With enough rows any model is provably off; speak up only about a fifth of an sd or a tenth of the mean.
+        matters = (gap > 0.2 * np.sqrt(observed * count)) | (gap > 0.1 * np.abs(predicted))
         z = matters * gap / np.sqrt(np.maximum(np.maximum(stated, observed), np.finfo(float).tiny))
         if z.max() > highest:
             at, highest = np.argmax(z), z.max()
@@ -175,18 +176,35 @@ def _dispersion(rows: Rows, copies: np.ndarray, means: np.ndarray, variances: np
     """The mean squared Pearson residual of the outcomes, against that of each draw's own copies of them."""
     if not (np.isfinite(means).all() and np.isfinite(variances).all() and (variances > 0).all()):
         return Finding("skipped", "The outcome's distribution has no finite, positive variance to compare with.")
-    observed, copied = (np.average((y - means) ** 2 / variances, 1, rows.weight) for y in (rows.outcome, copies))
+    squares = np.stack([(y - means) ** 2 / variances for y in (rows.outcome, copies)])
+    observed, copied = np.average(squares, -1, rows.weight)
     # Copies of heavy-tailed outcomes usually fall short of their variance, and rare events may not occur at all.
     ratio = float(np.median(observed) / np.clip(np.median(copied), 0.5, 1.0))
     figures, varies = {"dispersion": ratio}, f"vary {_figure(ratio)} times as much as the model allows"
-    if ratio > _MAX_DISPERSION and np.mean(copied >= observed) < 0.01:
-        fix = "a negative binomial (dist.NegativeBinomial2)" if np.all(copies % 1 == 0) else "a wider or Student-t"
-        advice = f"the belief is too sure of itself. Use {fix} outcome, or add context that explains the spread."
-        return Finding("warning", f"The outcomes are overdispersed: they {varies}.", advice, figures)
     if ratio < _MIN_DISPERSION and np.mean(copied <= observed) < 0.01:
         advice = "the agent explores longer than it needs to. Lower the noise, or let the model learn it."
         return Finding("warning", f"The outcomes are underdispersed: they {varies}.", advice, figures)
-    return Finding("ok", f"The outcomes' variance is {_figure(ratio)} times the model's.", "", figures)
+    if ratio <= _MAX_DISPERSION or np.mean(copied >= observed) >= 0.01:
+        return Finding("ok", f"The outcomes' variance is {ratio:.2f} times the model's.", "", figures)
+    capped = np.minimum(squares, np.quantile(squares, 0.99, -1, keepdims=True))
+    bulk, copied_bulk = np.median(np.average(capped, -1, rows.weight), -1)
+    if bulk > _MAX_DISPERSION * copied_bulk:
+        advice = f"the belief is too sure of itself. Use {_wider(copies, means, variances)}, or add context."
+        return Finding("warning", f"The outcomes are overdispersed: they {varies}.", advice, figures)
+    finding = f"The spread fits 99% of the rows, but with the outliers the outcomes {varies}."
+    if ratio <= _MAX_DISPERSION_BY_OUTLIERS:
+        return Finding("ok", finding, "", figures)
+    advice = "look at the most extreme rows. Correct them, explain them with context, or use heavier tails."
+    return Finding("warning", finding, advice, figures)
+
+
+def _wider(copies: np.ndarray, means: np.ndarray, variances: np.ndarray) -> str:
+    """The usual next outcome, judged from what this one does."""
+    if np.any(copies % 1):
+        return "a larger or learned noise"
+    if np.allclose(means, variances):
+        return "a negative binomial outcome (dist.NegativeBinomial2)"
+    return "a beta-binomial outcome (dist.BetaBinomial)" if np.all(variances < means) else "a wider outcome"
 
 
 def _figure(number: float) -> str:

@@ -1,8 +1,10 @@
 """NumPyro's No-U-Turn sampler on the model's own function and the history's rows."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -21,11 +23,11 @@ from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only
 from bayesbandits.models import densities
 from bayesbandits.models.model import Model
 from bayesbandits.models.tracing import NUMPYRO_LOCK
-from bayesbandits.numerics import threefry_key
+from bayesbandits.numerics import in_float64, threefry_key
 
 MAX_PARAMETERS = 5000
-_WARMUP = 300
-_TARGET_ACCEPTANCE = 0.9
+_WARMUP = 200
+_TARGET_ACCEPTANCE = 0.85
 # Beyond this many parameters, the guide's draws estimate their correlations too roughly to help.
 _MAX_DENSE = 150
 
@@ -43,13 +45,13 @@ def run_nuts(
     centred, flat = jax.tree.map(np.asarray, _unconstrained(traced, guide))
     flat = flat[np.isfinite(flat).all(1)]
     mean, scale = flat.mean(0), _cholesky(flat)
-    starts = np.linalg.solve(scale, (flat[:chains] - mean).T).T
+    starts = np.linalg.solve(scale, (flat[np.arange(chains) % len(flat)] - mean).T).T
     keys = jax.random.split(threefry_key(key), chains)
     example = jax.tree.map(lambda site: site[0], guide)
-    runs = [
-        _chain(traced, draws, example, centred, mean, scale, start, rows, model.arms.table, key)
-        for start, key in zip(starts, keys, strict=True)
-    ]
+    fixed = example, centred, mean, scale, rows, model.arms.table
+    chain = _chain.lower(traced, draws, *fixed, starts[0], keys[0]).compile()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = list(pool.map(in_float64(lambda start, key: jax.device_get(chain(*fixed, start, key))), starts, keys))
     values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *runs)
     if stats["diverging"].any():
         warnings.warn(
@@ -113,9 +115,9 @@ def _chain(
     centred: Values,
     mean: Array,
     scale: Array,
-    start: Array,
     rows: Rows,
     arms: ArrayLike,
+    start: Array,
     key: PRNGKeyArray,
 ) -> tuple[Values, dict[str, Array]]:
     model, prior = traced.model, _recentred(traced.model, centred)
