@@ -7,7 +7,10 @@ from pathlib import Path
 
 import bayesbandits as bb
 
-LAYERS = "forks extras numerics tables arms beliefs models planners step envs simulation diagnostics plot agent evaluation logs demo cli"
+LAYERS = """
+forks extras numerics tables arms beliefs models planners step envs simulation diagnostics plot agent evaluation logs
+demo cli
+"""
 
 
 def test_every_public_name_resolves():

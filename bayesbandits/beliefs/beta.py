@@ -132,7 +132,7 @@ class BetaBernoulli(Parametric):
 
     def _trials(self, play: Play) -> Scalar:
         law = self.structure.outcome(_NO_HYPER, jnp.full(1, 0.5), play)
-        return jnp.asarray(getattr(law, "total_count", 1), float).reshape(())
+        return 2 * jnp.asarray(law.mean, float)
 
     def _tally(self, row: Rows) -> Float[Array, " 2"]:
         trials = self._trials(self.structure.play(self.arms, row.context, row.arm, row.value))

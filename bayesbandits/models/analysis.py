@@ -115,16 +115,6 @@ class Split:
                 f"site {OUTCOME!r} is a nonlinear function of {sum(self.sizes):,} quantities, and the limit is "
                 f"{MAX_INDICES}; use a smaller model, or bb.models.neural for a network"
             )
-        bounds = (
-            densities.scalar_support(self.law)
-            if not isinstance(self.inner, dist.BinomialProbs | dist.BinomialLogits)
-            else None
-        )
-        if self.forms[[getattr(bounds, "lower_bound", None), getattr(bounds, "upper_bound", None)]]:
-            raise ValueError(
-                f"the range of site {OUTCOME!r} depends on a latent site, so its likelihood has no smooth mode; "
-                "use a distribution whose range is fixed, such as Gamma or LogNormal"
-            )
 
     def part(self, outputs: Any, joint: Joint) -> Callable[[Hyper, Indices, Play], Any]:
         """Some atoms of the tail, as a function of the indices."""

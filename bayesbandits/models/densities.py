@@ -17,8 +17,9 @@ _WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
 
 
 def core(law: dist.Distribution) -> Any:
-    """The distribution inside `expand` and `to_event`."""
-    return core(law.base_dist) if isinstance(law, _WRAPPERS) else law
+    """The distribution inside `expand`, `to_event` and `outcome.Scalar`."""
+    inner = law.base_dist if isinstance(law, _WRAPPERS) else vars(law).get("inner")
+    return law if inner is None else core(inner)
 
 
 def is_flat(law: dist.Distribution) -> bool:

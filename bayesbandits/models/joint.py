@@ -67,6 +67,13 @@ class Joint:
         """The same, just as the function wrote it."""
         return self._play(values, inputs)
 
+    def outcome_range(self, play: Play | None) -> densities.Range:
+        """The possible outcomes of a play, which is needed only if they depend on it."""
+        inputs = None if play is None else Inputs.of(self.schema, play)
+        return jax.tree.map(
+            lambda bound: bound.reshape(()), self.program.giving(self.stated.outcome_range)(None, inputs)
+        )
+
     def run(self, program: Program, values: Values, inputs: Inputs, played: Any) -> Any:
         """Run a part of the program with its lookups moved first."""
         given = program.inputs[1]
@@ -149,6 +156,11 @@ class Joint:
             raise ValueError(
                 f"site {OUTCOME!r} depends on no latent site, so there is nothing to learn; declare the unknowns "
                 "with numpyro.sample, and use them in its distribution"
+            )
+        if self.parents(self.stated.outcome_range):
+            raise ValueError(
+                f"the range of site {OUTCOME!r} depends on a latent site, so its likelihood has no smooth mode; "
+                "use a distribution whose range is fixed, such as Gamma or LogNormal"
             )
         if not self.parents(self.stated.reward):
             raise ValueError(

@@ -121,7 +121,7 @@ class Model(BaseModel):
         joint = self._engine.joint
         play = self._engine.structure.play(arms, context, position, value)
         law, reward = joint.play(values, play._replace(context=context) if fresh else play)
-        return _as_scalar(law), play.arm[1] * reward
+        return law, play.arm[1] * reward
 
     @in_float64
     def log_prior(self, values: Values) -> Array:
@@ -216,48 +216,21 @@ class Model(BaseModel):
     @in_float64
     def _fixed_range(self) -> densities.Range | None:
         joint = self._engine.joint
-        lower, upper, whole = densities.Range.of(joint.stated.outcome)
-        if joint.reads_play([lower, upper]):
+        if joint.reads_play(joint.stated.outcome_range):
             return None
-        bounds = (
-            joint.program.giving(bound)(None, None) if hasattr(bound, "aval") else bound for bound in (lower, upper)
-        )
-        lower, upper = (float(np.reshape(bound, ())) for bound in bounds)
-        return densities.Range(lower, upper, whole)
+        return densities.Range(*(np.asarray(part).item() for part in joint.outcome_range(None)))
 
     @in_float64
     def _range_at(self, rows: Rows) -> densities.Range:
-        bounds = [np.asarray(_bounds(self._engine, self.arms.table, piece)) for piece in chunks(rows)]
-        lower, upper = np.hstack([np.empty((2, 0)), *bounds])[:, : len(rows.arm)]
-        return densities.Range(lower, upper, self._engine.joint.stated.outcome.support.is_discrete)
+        found = np.hstack(
+            [np.empty((3, 0)), *(_ranges(self._engine, self.arms.table, piece) for piece in chunks(rows))]
+        )
+        lower, upper, whole = found[:, : len(rows.arm)]
+        return densities.Range(lower, upper, bool(whole.all()))
 
     def _check(self) -> None:
         """Build the engine and its prior, so that a model that cannot work fails here."""
         self._engine.prior  # noqa: B018
-
-
-def _as_scalar(law: Distribution) -> Distribution:
-    """A distribution over one number in an array of shape (1,), as one over a scalar."""
-    return _Squeezed(law) if law.shape() else law
-
-
-class _Squeezed(Distribution):
-    pytree_data_fields = ("inner",)
-
-    def __init__(self, inner: Distribution) -> None:
-        self.inner = inner
-        super().__init__(validate_args=False)
-
-    support = property(lambda self: densities.scalar_support(self.inner))  # type: ignore[assignment]
-    mean = property(lambda self: self.inner.mean.reshape(()))
-    variance = property(lambda self: self.inner.variance.reshape(()))
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        return self.inner.sample(key, sample_shape).reshape(sample_shape)
-
-    def log_prob(self, value: Any) -> Array:
-        shape = jnp.shape(value)
-        return self.inner.log_prob(jnp.reshape(value, shape + self.inner.shape())).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -267,11 +240,10 @@ def _prior_draws(engine: Engine, key: PRNGKeyArray, count: int) -> Values:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _bounds(engine: Engine, arms: Array, rows: Rows) -> Array:
+def _ranges(engine: Engine, arms: Array, rows: Rows) -> Array:
     def one(row: Rows) -> Array:
         play = engine.structure.play(arms, row.context, row.arm.astype(int), row.value)
-        lower, upper, _ = densities.Range.of(engine.joint.play(engine.joint.constrain(engine.joint.start()), play)[0])
-        return jnp.stack([jnp.reshape(lower, ()), jnp.reshape(upper, ())]).astype(float)
+        return jnp.array(engine.joint.outcome_range(play), float)
 
     return jax.vmap(one, out_axes=1)(rows)
 

@@ -137,7 +137,7 @@ def _multipliers(joint: Joint) -> set[str]:
 
 def _spreads_of_outcome(joint: Joint) -> set[str]:
     """Sites that only set the outcome's noise or dispersion."""
-    law, found = joint.stated.outcome, set()
+    law, found = densities.core(joint.stated.outcome), set()
     while law is not None:
         fields = vars(law)
         location = joint.parents(fields.get("loc"))

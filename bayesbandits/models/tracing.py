@@ -15,6 +15,8 @@ from jaxtyping import Array
 
 from bayesbandits.arms import Arms
 from bayesbandits.beliefs.structure import Play
+from bayesbandits.models.densities import Range
+from bayesbandits.models.outcome import as_scalar
 from bayesbandits.models.program import Program
 from bayesbandits.tables import Schema, cells
 
@@ -67,6 +69,7 @@ class Statements(NamedTuple):
     deterministic: dict[str, Any]
     outcome: Any
     reward: Any
+    outcome_range: Range
 
 
 @dataclasses.dataclass
@@ -147,7 +150,7 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool)
             _call(function, schema, arms, inputs)
         outcome = _scalar_outcome(recorder.outcome)
         reward = _reward(recorder.deterministic.get(REWARD), outcome)
-        return Statements(recorder.priors, recorder.factors, recorder.deterministic, outcome, reward)
+        return Statements(recorder.priors, recorder.factors, recorder.deterministic, outcome, reward, Range.of(outcome))
 
     inputs = Inputs.example(schema, arms)
     try:
@@ -213,7 +216,7 @@ def _scalar_outcome(law: Any) -> dist.Distribution:
             f"site {OUTCOME!r} has shape {law.shape()}, but it is one outcome of one arm; take it out of any plate, "
             "and index per-arm sites with the arm"
         )
-    return law
+    return as_scalar(law)
 
 
 def _reward(stated: Array | None, outcome: dist.Distribution) -> Array:

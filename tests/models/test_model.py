@@ -212,3 +212,18 @@ def test_threads_that_build_models_see_only_their_own_sites():
 def test_a_built_in_model_checks_its_settings(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         bb.models.linear(2, **setting)
+
+
+def test_ratings_with_a_simplex_for_each_arm():
+    def ratings(context, arm, n_arms):
+        with numpyro.plate("arm", n_arms):
+            chances = numpyro.sample("chances", dist.Dirichlet(jnp.ones(3)))
+        numpyro.deterministic("expected_reward", chances[arm] @ jnp.arange(3.0))
+        numpyro.sample("y", dist.Categorical(chances[arm]))
+
+    model = bb.Model(ratings, 2)
+    rows = model.rows(None, [1] * 97, np.repeat([0, 1, 2], [9, 29, 59]))
+    mean, sd = History(model.prior(), 0).learn(model.prior(), rows).predict(np.zeros(0))[0]
+    assert mean[1] == pytest.approx(1.5, abs=0.01) and sd[1] == pytest.approx((0.45 / 101) ** 0.5, rel=0.03)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        model.rows(None, [0], [3])

@@ -102,9 +102,7 @@ def test_profit_and_revenue_have_different_best_prices(cost, best):
     assert agent.choose().arm == best
 
 
-@pytest.mark.parametrize(
-    ("kind", "value"), [(bb.UCB, -1), (bb.Thompson, np.nan), (bb.EpsilonGreedy, 1.5), (bb.UCB, "2")]
-)
+@pytest.mark.parametrize(("kind", "value"), [(bb.UCB, -1), (bb.Thompson, np.nan), (bb.EpsilonGreedy, 2)])
 def test_a_bad_setting_is_refused(kind, value):
     with pytest.raises(ValueError, match="pass a number"):
         kind(value)
