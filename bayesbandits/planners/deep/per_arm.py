@@ -49,10 +49,9 @@ class PerArmForm(ValueForm):
         belief, context, available, *_ = outlook.situation
         gaps = gaps_to_leader(belief, context, available)
         sd, seen = _sides(gaps)
-        later = outlook.rounds - 1
+        later = outlook.rounds.astype(jnp.float32) - 1
         if outlook.networks.correction is not None:
-            share = _carried_share(outlook, _pulls_seen(gaps.scores), context)
-            later *= jnp.stack([share, jnp.full_like(share, gaps.at_leader(share))])
+            later *= _with_leader(gaps, _carried_share(outlook, _pulls_seen(gaps.scores), context))
         own, leaders = sd * one_armed.bonus(outlook.networks.base, seen, 1 + later)
         # The network works in float32, whose rounding must not part equal arms.
         lead = jnp.where(jnp.abs(own - leaders) < 1e-5 * own, 0, own - leaders)
@@ -103,17 +102,17 @@ class PerArmForm(ValueForm):
 def _sides(gaps: Gaps) -> tuple[Float[Array, "2 arms"], Float[Array, "2 arms"]]:
     """Split each gap into two independent arms, the challenger and the leader: their sds, and their pulls seen.
 
-    Each side gets the part of the gap's variance that its own score explains, and is as sure as makes one pull
-    remove what it really removes. For independent arms these are just their own sds and noise / sd².
+    They share the gap's variance in proportion to their own, so what moves both alike earns no bonus, and only
+    adds to the noise of a pull. For independent arms this gives just their own sds, and noise / sd².
     """
-    scores, variance = gaps.scores, gaps.variance
-    own = gaps.slope**2 * gaps.own_variance + gaps.slope * jnp.sum(gaps.shared * scores.shared, -1)
-    explained = jnp.stack([own, variance - own])
-    seen_with = gaps.slope**2 * (scores.sd**2 + scores.noise)
-    seen_with = jnp.stack([seen_with, jnp.full_like(seen_with, gaps.at_leader(seen_with))])
-    part = jnp.clip(explained, 0, variance)
-    size = jnp.maximum(jnp.abs(explained), TINY)
-    return jnp.sqrt(part), _bounded(part / size * seen_with / size - 1)
+    variance = _with_leader(gaps, gaps.slope**2 * gaps.scores.sd**2)
+    noise = _with_leader(gaps, gaps.slope**2 * gaps.scores.noise)
+    part = gaps.variance * (variance / jnp.maximum(variance.sum(0), TINY))
+    return jnp.sqrt(part), _bounded((variance + noise) / jnp.maximum(part, TINY) - 1)
+
+
+def _with_leader(gaps: Gaps, values: PerArm) -> Float[Array, "2 arms"]:
+    return jnp.stack([values, jnp.full_like(values, gaps.at_leader(values))])
 
 
 def _pulls_seen(scores: Scores) -> Array:

@@ -181,6 +181,14 @@ class DeepValueIteration(HorizonPlanner):
         learner, due = jax.lax.while_loop(lambda carried: carried[1] <= stored, step, (state.learner, due))
         return state._replace(counts=jnp.stack([made, stored, due]), learner=learner, replay=replay)
 
+    def check_context(self, plan: Plan, context: Any, state: State | None = None) -> None:
+        """Name online training as the cause of a failed round, if it is."""
+        if state is not None and state.learner is not None and not np.isfinite(state.learner).all():
+            raise ValueError(
+                "DeepValueIteration's online training diverged; set a new planner with a lower online_rate, "
+                "or with online=False. The belief is unharmed"
+            )
+
     @in_float64
     def describe(self, plan: Plan, state: State) -> xr.Dataset:
         """The Huber loss and the root mean square Bellman residual, over offline steps and over outcomes seen.
