@@ -19,7 +19,7 @@ import bayesbandits as bb
 class ProbabilityFloor(bb.Planner):
     """Spread `floor` on each available arm, and let `inner` place the rest. With too many arms, play them evenly."""
 
-    inner: bb.Planner = bb.Lookahead()
+    inner: bb.Planner
     floor: float = 0.02
 
     def __post_init__(self):
@@ -59,7 +59,7 @@ class ProbabilityFloor(bb.Planner):
 def main(rounds=1000):
     """Serve three banners, of which one is clearly the best, and return the log."""
     rates, rng = {"red": 0.05, "green": 0.1, "blue": 0.4}, np.random.default_rng(0)
-    agent = bb.Agent(bb.models.bernoulli(list(rates)), ProbabilityFloor(floor=0.05), seed=0)
+    agent = bb.Agent(bb.models.bernoulli(list(rates)), ProbabilityFloor(bb.Lookahead(), floor=0.05), seed=0)
     for _ in range(rounds):
         decision = agent.choose()
         agent.observe(decision, rng.random() < rates[decision.arm])

@@ -14,9 +14,9 @@ from bayesbandits.planners.horizon import HorizonPlanner
 from bayesbandits.planners.normal_index import bonus, pulls_seen
 from bayesbandits.planners.protocol import Situation, best_arms
 
-# Both values of information assume that every later round is there to repay this one lesson, while in truth
-# lessons compete, and some would come anyway. These are the shares of the later rounds that they are given.
-_INDEX_SHARE, _GRADIENT_SHARE = 0.5, 1.0
+# A fixed block undervalues a lesson, since play could stop early: the exact discounted index lies about twice as far
+# out. This factor closes part of the distance. With a horizon it brought no gain.
+_DISCOUNTED_GAIN = 3.0
 # A block has this many pulls, and more as single pulls teach less, up to a share of the later rounds.
 _BLOCK, _BLOCK_GROWTH, _LONGEST_BLOCK = 2.0, 0.5, 0.2
 _ANCHOR_ROUNDS = 16
@@ -59,8 +59,8 @@ class Lookahead(HorizonPlanner):
 
     def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         made, overlap, _ = situation.state
-        later = (self.rounds_left(made) - 1) * overlap
-        return worth_of_arms(situation.belief, situation.context, situation.available, later)
+        later, gain = (self.rounds_left(made) - 1) * overlap, 1 if self.discount is None else _DISCOUNTED_GAIN
+        return worth_of_arms(situation.belief, situation.context, situation.available, later, gain)
 
     def advance(self, situation: Situation, arm: Array) -> _State:
         (made, overlap, anchor), context = situation.state, situation.context
@@ -73,15 +73,17 @@ class Lookahead(HorizonPlanner):
         return _State(made + 1, overlap, jnp.where(made % _ANCHOR_ROUNDS == 0, context, anchor))
 
 
-def worth_of_arms(belief: Belief, context: Context, available: Bool[Array, " arms"], later: Array) -> PerArm:
+def worth_of_arms(
+    belief: Belief, context: Context, available: Bool[Array, " arms"], later: Array, gain: float = 1
+) -> PerArm:
     """Each arm's reward plus the value of what it teaches, when that can be used in `later` more rounds."""
     gaps = gaps_to_leader(belief, context, available)
     worth = gaps.at_leader(gaps.reward) + gaps.mean
     if gaps.scores.own.size:
         own_sd = jnp.abs(gaps.slope) * gaps.own_variance / jnp.maximum(gaps.scores.sd, TINY)
-        worth += own_sd * bonus(pulls_seen(gaps.scores), 1 + _INDEX_SHARE * later, discounted=False)
+        worth += own_sd * bonus(pulls_seen(gaps.scores), 1 + later, discounted=False)
     if gaps.scores.shared.size:
-        worth += _knowledge_gradient(gaps, available, later)
+        worth += _knowledge_gradient(gaps, available, later, gain)
     return worth
 
 
@@ -90,7 +92,7 @@ def block_of_pulls(scores: Scores, later: Array) -> PerArm:
     return jnp.clip(jnp.minimum(_BLOCK + _BLOCK_GROWTH * pulls_seen(scores), _LONGEST_BLOCK * later), 1)
 
 
-def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Array) -> PerArm:
+def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Array, gain: float) -> PerArm:
     """The gain, for each pull of a block of k, from what the block teaches about the parameters that arms share.
 
     The block moves gap j with sd σ = |cov(gap j, score)| / √(var(score) + noise / k), which gains σ ψ(gap / σ) in
@@ -100,16 +102,16 @@ def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Arra
     pulls = block_of_pulls(scores, later)
     scale = 1 / jnp.maximum(scores.sd * jnp.sqrt(1 + seen / pulls), TINY)
 
-    def gain(gap: Array, covariance: PerArm, scale: Array) -> PerArm:
+    def lesson(gap: Array, covariance: PerArm, scale: Array) -> PerArm:
         moved = jnp.maximum(jnp.abs(covariance) * scale, TINY)
         return moved * expected_gain(jnp.maximum(gap / moved, -30))
 
-    rivals, repeats = available & ~gaps.leader, _GRADIENT_SHARE * later / pulls
-    direct = gain(gaps.mean, jnp.sum(loadings * scores.shared, -1), scale)
-    free = gain(gaps.mean, jnp.sum(loadings * gaps.at_leader(scores.shared.T), -1), gaps.at_leader(scale))
+    rivals, repeats = available & ~gaps.leader, gain * later / pulls
+    direct = lesson(gaps.mean, jnp.sum(loadings * scores.shared, -1), scale)
+    free = lesson(gaps.mean, jnp.sum(loadings * gaps.at_leader(scores.shared.T), -1), gaps.at_leader(scale))
     rival = first(best_arms(gaps.mean + repeats * direct, rivals))
     covariance = jnp.sum(jnp.sum(jnp.where(rival[:, None], loadings, 0), 0) * scores.shared, -1)
-    indirect = gain(jnp.sum(jnp.where(rival, gaps.mean, 0)), covariance, scale)
+    indirect = lesson(jnp.sum(jnp.where(rival, gaps.mean, 0)), covariance, scale)
     return repeats * jnp.where(gaps.leader, jnp.max(jnp.where(rivals, free, 0)), jnp.maximum(direct, indirect))
 
 

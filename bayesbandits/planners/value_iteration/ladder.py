@@ -5,6 +5,7 @@ pulls would leave, and its backup plays one arm until the next rung. A decision 
 of pulls, with the agent's true covariance, and only then reads the table.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,17 +13,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 import xarray as xr
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from bayesbandits.beliefs.protocol import Belief, PerArm
+from bayesbandits.beliefs.protocol import PerArm
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
-from bayesbandits.planners.gaps import TINY, Gaps, alike, first, gaps_to_leader
+from bayesbandits.planners.gaps import TINY, Gaps, alike, first
 from bayesbandits.planners.lookahead import block_of_pulls, worth_of_arms
 from bayesbandits.planners.protocol import Situation, best_arms
 from bayesbandits.planners.value_iteration.contexts import long_run_shares
+from bayesbandits.planners.value_iteration.directions import Directions, gaps_everywhere
 from bayesbandits.planners.value_iteration.grid import Grid
 from bayesbandits.planners.value_iteration.problem import Problem, Settings, Step, Table, refuse_if_large
 
@@ -34,7 +35,6 @@ _GROWTH = 0.5  # of the decisions made, from one rung to the next
 # exploring. With more pulls a rung, less is left to learn later.
 _PULLS_A_ROUND = 3
 _REACH = 10  # without a horizon, the ladder ends at this many times the rounds first planned for
-_NEGLIGIBLE = 1e-3  # a direction's sd, beside the largest
 _INSTEAD = "bb.Lookahead, which needs no table"
 
 
@@ -44,7 +44,7 @@ class Axes(NamedTuple):
     contexts: Float[Array, "contexts width"]
     projection: Float[Array, "dimensions contexts arms"]
     origin: Float[Array, "contexts arms"]
-    unit: Float[Array, " contexts"]  # `_unit` at the start
+    unit: Float[Array, " contexts"]  # `_units` at the start
     shares: Float[Array, " contexts"]  # of the rounds, as the table assumes them
 
 
@@ -63,8 +63,8 @@ class Ladder(Table):
 
     def action_values(self, situation: Situation, step: Step) -> PerArm:
         belief, axes, live = situation.belief, self.axes, np.array(self.live)
-        everywhere = _gaps(belief, axes.contexts, live)
-        scale = jax.vmap(lambda gaps: _unit(gaps, self.scale_free))(everywhere) / axes.unit
+        everywhere = gaps_everywhere(belief, axes.contexts, live)
+        scale = _units(everywhere, self.scale_free) / axes.unit
         here: Gaps = jax.tree.map(lambda part: part[step.here], everywhere)
         point = jnp.sum(axes.projection * (everywhere.mean / scale[:, None] - axes.origin), (1, 2))
 
@@ -113,75 +113,62 @@ class Ladder(Table):
 
 def solve_ladder(problem: Problem) -> Ladder:
     """Back the values up from the last rung to the first."""
-    settings, kernel, available = problem.settings, problem.kernel, np.array(problem.live)
-    count, arms, rungs = len(kernel), available.size, _rungs(settings)
-    pairs = count * arms
-    refuse_if_large(f"the covariance of {arms} arms in {count} contexts", pairs**2, 256 * pairs**2, _INSTEAD)
-    gaps = jax.tree.map(np.asarray, jax.jit(_gaps)(problem.belief, problem.contexts, available))
-    shared, own = gaps.scores.shared.reshape(pairs, -1), gaps.scores.own.reshape(pairs, -1)
-    covariance = shared @ shared.T + own @ own.T * np.tile(np.eye(arms), (count, count))
-    # From the scores to each arm's reward less the mean over arms, in its context.
-    centring = np.kron(np.eye(count), available[:, None] * (np.eye(arms) - available / available.sum()))
-    to_gaps, origin = centring * gaps.slope.ravel(), centring @ gaps.mean.ravel()
-    chosen, basis, projection = _directions(to_gaps @ covariance @ to_gaps.T, count)
+    settings, kernel, live = problem.settings, problem.kernel, np.array(problem.live)
+    count, arms, rungs = len(kernel), live.size, _rungs(settings)
+    entries = (count * arms) ** 2
+    refuse_if_large(f"the covariance of {arms} arms in {count} contexts", entries, 256 * entries, _INSTEAD)
+    gaps = jax.tree.map(np.asarray, jax.jit(gaps_everywhere)(problem.belief, problem.contexts, live))
+    shares = long_run_shares(kernel, settings.first_rounds)
+    directions = Directions(gaps, live, _PULLS_A_ROUND * np.outer(shares, live / live.sum()))
+    grid = _grid(settings, directions, count, arms)
 
-    dimensions = len(chosen)
-    points = settings.points or _POINTS.get(dimensions, _FEWEST_POINTS)
-    cells = points**dimensions
-    need = 8 * cells * (count * (len(rungs) + arms) + arms * _NODES * (dimensions + 2))
-    what = f"a grid of {points} points in each of {dimensions} directions, on {len(rungs)} rungs"
-    refuse_if_large(what, cells * count * len(rungs), need, _INSTEAD)
-
-    shares, to_grid = long_run_shares(kernel, settings.first_rounds), projection @ to_gaps
-    noise = np.clip(gaps.scores.noise.ravel(), TINY, 1 / TINY)
-    root = np.sqrt(_PULLS_A_ROUND * np.outer(shares, available / available.sum()).ravel() / noise)
-    strength, directions = np.linalg.eigh(root[:, None] * covariance * root)
-    informed = (covariance * root) @ directions
-
-    def after(pulls: float) -> np.ndarray:
-        return covariance - (informed * pulls / (1 + pulls * np.maximum(strength, 0))) @ informed.T
-
-    first_sd, last_sd = (
-        np.sqrt(np.abs(np.sum(to_grid @ after(n) * to_grid, -1))) + TINY for n in (0, settings.first_rounds)
-    )
-    centre = np.clip(-projection @ origin, -2 * first_sd, 2 * first_sd)  # where the arms come closest to a tie
-    reach = np.abs(centre) + settings.span * first_sd
-    grid = Grid.around(centre, reach, np.minimum(np.sqrt(first_sd * last_sd), reach), points, settings.interpolate)
     level = np.sum(gaps.reward * gaps.leader, -1, keepdims=True) + gaps.mean
-    rewards = (level.ravel() + grid.cells @ basis.T).reshape(cells, count, arms).transpose(1, 0, 2)
-    rewards = np.where(available, rewards, -np.inf)
-
-    forever = (
-        np.linalg.inv(np.eye(count) - _discount(settings, rungs[-1]) * kernel) if not settings.horizon else 0 * kernel
-    )
+    rewards = (level.ravel() + grid.cells @ directions.basis.T).reshape(-1, count, arms).swapaxes(0, 1)
+    rewards = np.where(live, rewards, -np.inf)
+    # Where an endless ladder is cut, learning stops and the best arm is played for ever.
+    forever = 0 * kernel if settings.horizon else np.linalg.inv(np.eye(count) - _discount(settings, rungs[-1]) * kernel)
     values, policy = [forever @ rewards.max(-1)], [rewards.argmax(-1)]
-    for made, following in problem.shown(list(zip(rungs[-2::-1], rungs[:0:-1], strict=True))):
-        pulls, known, discount = following - made, after(made), _discount(settings, made)
-        moves = (to_grid @ known / np.sqrt(np.abs(np.diag(known)) + noise / pulls)).T.reshape(count, arms, -1)
+    # What that loses is at most the worth of knowing every gap from then on.
+    residual = forever.sum(-1).max() * np.linalg.norm(directions.gap_sd(rungs[-1]))
+    for following, made in problem.shown(list(itertools.pairwise(reversed(rungs)))):
+        pulls, discount = following - made, _discount(settings, made)
         paid = pulls if discount == 1 else (1 - discount**pulls) / (1 - discount)
+        moves = directions.moves(made, pulls).reshape(count, arms, -1)
         expected = np.linalg.matrix_power(kernel, pulls) @ values[-1]
         value, best = _sweep(grid, grid.cells, paid * rewards, moves, expected, discount**pulls)
         values.append(np.asarray(value))
-        policy.append(np.asarray(best))
+        policy.append(np.asarray(best, np.int16))
+        residual *= discount**pulls
 
-    # What is cut off is at most the worth of knowing every gap from the last rung on.
-    doubt = math.sqrt(abs(np.trace(to_gaps @ after(rungs[-1]) @ to_gaps.T)))
-    weight = math.prod(_discount(settings, a) ** (b - a) for a, b in zip(rungs, rungs[1:], strict=False))
-    scale_free = bool(np.abs(basis @ projection @ origin - origin).max() <= _NEGLIGIBLE * first_sd.max())
-    unit = jax.vmap(lambda gaps: _unit(gaps, scale_free))(gaps)
-    axes = Axes(problem.contexts, projection.reshape(-1, count, arms), gaps.mean, unit, shares)
+    scale_free = directions.can_all_tie
+    unit = jax.jit(_units, static_argnums=1)(gaps, scale_free)
+    axes = Axes(problem.contexts, directions.projection.reshape(-1, count, arms), gaps.mean, unit, shares)
     return Ladder(
-        problem.live,
-        settings.gamma,
-        jnp.asarray(np.concatenate(values[::-1], 1).T),
-        jnp.asarray(np.concatenate(policy[::-1], 1).T.astype(np.int16)),
-        jax.tree.map(jnp.asarray, axes),
-        grid,
-        rungs,
-        tuple((*divmod(int(pair), arms), float(origin[pair])) for pair in chosen),
-        scale_free,
-        float(weight * doubt * forever.sum(-1).max()),
+        live=problem.live,
+        discount=settings.gamma,
+        values=jnp.asarray(np.concatenate(values[::-1], 1).T),
+        policy=jnp.asarray(np.concatenate(policy[::-1], 1).T),
+        axes=jax.tree.map(jnp.asarray, axes),
+        grid=grid,
+        rungs=rungs,
+        coordinates=tuple((*divmod(int(pair), arms), float(directions.origin[pair])) for pair in directions.chosen),
+        scale_free=scale_free,
+        residual=float(residual),
     )
+
+
+def _grid(settings: Settings, directions: Directions, contexts: int, arms: int) -> Grid:
+    """A grid that holds the starting belief, and crowds around the ties, if its table fits."""
+    dimensions, rungs = len(directions.chosen), len(_rungs(settings))
+    points = settings.points or _POINTS.get(dimensions, _FEWEST_POINTS)
+    cells = points**dimensions
+    need = 8 * cells * (contexts * (rungs + arms) + arms * _NODES * (dimensions + 2))
+    what = f"a grid of {points} points in each of {dimensions} directions, on {rungs} rungs"
+    refuse_if_large(what, cells * contexts * rungs, need, _INSTEAD)
+    first_sd, last_sd = directions.sd(0), directions.sd(settings.first_rounds)
+    centre = np.clip(directions.tie, -2 * first_sd, 2 * first_sd)
+    reach = np.abs(centre) + settings.span * first_sd
+    return Grid.around(centre, reach, np.minimum(np.sqrt(first_sd * last_sd), reach), points, settings.interpolate)
 
 
 @jax.jit
@@ -198,27 +185,13 @@ def _sweep(grid: Grid, cells: Array, rewards: Array, moves: Array, following: Ar
     return jax.lax.map(one, (rewards, moves, following))
 
 
-def _gaps(belief: Belief, contexts: Array, available: Bool[Array, " arms"]) -> Gaps:
-    return jax.vmap(lambda context: gaps_to_leader(belief, context, jnp.asarray(available)))(contexts)
-
-
-def _unit(gaps: Gaps, scale_free: bool) -> Array:
-    """What a context's gaps are measured in, so that one table serves whatever level the rewards turn out to have.
+def _units(gaps: Gaps, scale_free: bool) -> Float[Array, " contexts"]:
+    """What each context's gaps are measured in, so that one table serves whatever level the rewards turn out to have.
 
     Where the arms can all tie, the table looks the same at every scale, and the noise of a pull can be the unit.
     """
     unit = gaps.at_leader(jnp.abs(gaps.slope) * (jnp.sqrt(gaps.scores.noise) if scale_free else 1))
     return jnp.where((unit > 0) & jnp.isfinite(unit), unit, 1)
-
-
-def _directions(covariance: np.ndarray, contexts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A few gaps that determine the rest: their positions, the map from them to all gaps, and its inverse."""
-    largest = np.diag(covariance).reshape(contexts, -1).max(-1).repeat(len(covariance) // contexts)
-    weight = np.maximum(largest, 1e-12 * largest.max() + TINY) ** -0.5
-    _, order, rank, _ = scipy.linalg.lapack.dpstrf(weight[:, None] * covariance * weight, _NEGLIGIBLE**2)
-    chosen = np.sort(order[: max(rank, 1)] - 1)
-    basis = np.linalg.lstsq(covariance[np.ix_(chosen, chosen)], covariance[chosen], rcond=None)[0].T
-    return chosen, basis, np.linalg.pinv(weight[:, None] * basis) * weight
 
 
 def _rungs(settings: Settings) -> tuple[int, ...]:

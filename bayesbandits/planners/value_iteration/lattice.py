@@ -59,7 +59,7 @@ class Lattice(Table):
         discount = jnp.where(counts.sum() < self.depth, self.discount, 0)
         exact = backup(reward, successors, jnp.asarray(self.values).__getitem__, discount, step.kernel)
         indices = beta_indices(self.index, belief, situation.context, step.rounds_left)
-        return jnp.where(on_lattice, indices.at[live].set(exact), indices)
+        return jnp.where(on_lattice, exact[np.maximum(np.cumsum(self.live) - 1, 0)], indices)
 
     def describe(self, arms: Sequence[Any], contexts: Sequence[str]) -> xr.Dataset:
         size, shown = len(self.origin), len(self.policy)

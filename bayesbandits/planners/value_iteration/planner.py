@@ -120,11 +120,9 @@ class ValueIteration(Settings):
                 f"the model's context has length {width}, but ValueIteration lists contexts of length "
                 f"{contexts.shape[1]}; pass every context that can occur as contexts=, or use bb.Lookahead"
             )
-        even = np.full((len(contexts),) * 2, 1 / len(contexts))
+        kernel = np.ones((len(contexts),) * 2) if self.transition is None else np.array(self.transition)
         live = tuple(label is not None for label in self._labels(belief.n_arms))
-        problem = Problem(
-            self, belief, contexts, even if self.transition is None else np.array(self.transition), live, progress
-        )
+        problem = Problem(self, belief, contexts, kernel / kernel.sum(-1, keepdims=True), live, progress)
         if self.covariance == "fixed":
             return solve_fixed(problem)
         return solve_ladder(problem) if belief.beta_counts() is None else solve_lattice(problem)

@@ -18,7 +18,7 @@ def policy_map(solution: Any, round: int | None = None, **where: Any) -> Figure:
 
     Args:
         solution: an agent that plans by `ValueIteration`, or what `ValueIteration.solution` returned.
-        round: the decision to show, counted from 1; by default an early one. Bernoulli arms are shown by the
+        round: the decision to show, counted from 1; by default one part way in. Bernoulli arms are shown by the
             successes of the first two, when those have shared the earlier rounds evenly.
         **where: values for axes that are not to be drawn, such as `gap_0=-20` or `context=["1"]`. Axes past the
             first two are held where the belief starts.
@@ -58,12 +58,12 @@ def _grid_plane(table: xr.Dataset, round: int | None, where: dict[str, Any]) -> 
     held = {axis: where.get(axis, table[axis].attrs["start"]) for axis in axes if axis not in drawn}
     table = table.sel(held, method="nearest")
     if "round" in table.dims and len(drawn) == 2:
-        table = table.sel(round=round or _PULLS, method="nearest")
+        table = table.sel(round=round or table["round"].median().item(), method="nearest")
         table = table.assign_attrs(title=f"round {table['round'].item()}")
     if table.policy.ndim != 3:
         raise ValueError("a policy map needs two axes to draw; plot this table's `policy` with xarray")
     # The outermost points of a crowded grid lie far out, and would squeeze the rest into a few pixels.
-    edge = table.sizes[drawn[0]] // 12 if table.attrs["table"] == "ladder" else 0
+    edge = table.sizes[drawn[0]] // 5 if table.attrs["table"] == "ladder" else 0
     return table.isel({axis: slice(edge, -edge or None) for axis in drawn})
 
 
