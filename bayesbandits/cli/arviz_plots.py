@@ -1,61 +1,75 @@
-"""The report's two ArviZ plots, as Matplotlib figures under ArviZ 0.23 and 1.x alike."""
+"""The report's ArviZ plots, as Matplotlib figures under ArviZ 0.23 and 1.x alike."""
 
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from jaxtyping import Float
 from matplotlib.figure import Figure
 
 from bayesbandits.diagnostics.arviz_versions import import_arviz, inference_data
-from bayesbandits.diagnostics.labelled import element_names
 
 _COPIES = 50
-_LONGEST_LABEL = 48
-_MOST_BARS = 100
+_LONGEST_LABEL = 40
+_SIZE = (6.4, 3.6)
 
 
-def forest_plot(site: xr.DataArray) -> Figure:
-    """A row with the median and two intervals for each entry of a site."""
-    arviz, entries = import_arviz(), site.values.reshape(*site.shape[:2], -1)
+def forest_plot(names: list[str], draws: Float[np.ndarray, "draws entries"]) -> Figure:
+    """A row with the median and the 50% and 90% intervals for each entry."""
     # A variable for each entry makes both versions label the rows alike.
-    names = _shortened(element_names(site.isel(chain=0, draw=0)))
-    posterior = xr.Dataset({name: (("chain", "draw"), entries[..., at]) for at, name in enumerate(names)})
-    data, size = inference_data({"posterior": posterior}), (6.4, 0.8 + 0.22 * len(names))
-    if arviz.__version__.startswith("0."):
+    entries = {name: (("chain", "draw"), draws[None, :, at]) for at, name in enumerate(_shortened(names))}
+    arviz, data = import_arviz(), inference_data({"posterior": xr.Dataset(entries)})
+    size = (5.4, 0.6 + 0.22 * len(names))
+    if _is_old(arviz):
         axes = arviz.plot_forest(data, combined=True, hdi_prob=0.9, figsize=size, textsize=9, markersize=5)[0]
         axes.set_title("")
         return axes.figure
-    plot = arviz.plot_forest(data, combined=True, ci_probs=(0.5, 0.9), figure_kwargs={"figsize": size})
-    return plot.viz["figure"].item()
+    plot = arviz.plot_forest(data, combined=True, ci_probs=(0.5, 0.9), point_estimate="median", **_sized(size))
+    labels, intervals = (figure := plot.viz["figure"].item()).axes
+    # As drawn, a long label runs under the intervals and the last row lies on the axis.
+    labels.set_axis_off()
+    for text in labels.texts:
+        text.set(x=1, horizontalalignment="right", transform=labels.get_yaxis_transform())
+    low, high = intervals.get_ylim()
+    intervals.set_ylim(low - (gap := (high - low) / len(names) / 2), high + gap)
+    return figure
 
 
-def predictive_plot(data: Any) -> Figure:
-    """The distribution of the outcomes beside those of the model's copies of them."""
-    arviz, outcomes = import_arviz(), data.observed_data["y"].values
-    is_few = len(np.unique(outcomes)) <= _MOST_BARS and np.array_equal(outcomes, np.round(outcomes))
-    kind = int if is_few and np.ptp(data.posterior_predictive["y"].values) <= _MOST_BARS else float
-    groups = {
-        name: xr.Dataset({"y": data[name]["y"].astype(kind)}) for name in ("observed_data", "posterior_predictive")
-    }
-    if arviz.__version__.startswith("0."):
-        axes = arviz.plot_ppc(
-            inference_data(groups),
-            kind="cumulative",
-            num_pp_samples=_COPIES,
-            random_seed=0,
-            figsize=(6.4, 3.6),
-            textsize=10,
-        )
+def distribution_plot(data: Any) -> Figure:
+    """The outcomes' cumulative distribution beside those of the model's copies of them."""
+    arviz, data = import_arviz(), _outcomes(data)
+    if _is_old(arviz):
+        style = {"random_seed": 0, "figsize": _SIZE, "textsize": 10, "mean": False}
+        axes = arviz.plot_ppc(data, kind="cumulative", num_pp_samples=_COPIES, **style)
+        axes.legend(loc="lower right")
         return axes.figure
-    plot = arviz.plot_ppc_dist(
-        inference_data(groups), kind="ecdf", num_samples=_COPIES, figure_kwargs={"figsize": (6.4, 3.6)}
-    )
-    return plot.viz["figure"].item()
+    return arviz.plot_ppc_dist(data, kind="ecdf", num_samples=_COPIES, **_sized(_SIZE)).viz["figure"].item()
+
+
+def mean_plot(data: Any) -> Figure:
+    """The outcomes' mean beside the means of the model's copies of them."""
+    arviz, data = import_arviz(), _outcomes(data)
+    if _is_old(arviz):
+        return arviz.plot_bpv(data, kind="t_stat", t_stat="mean", bpv=False, figsize=_SIZE, textsize=10).figure
+    return arviz.plot_ppc_tstat(data, t_stat="mean", **_sized(_SIZE)).viz["figure"].item()
+
+
+def _is_old(arviz: Any) -> bool:
+    return arviz.__version__.startswith("0.")
+
+
+def _sized(size: tuple[float, float]) -> dict[str, Any]:
+    return {"backend": "matplotlib", "figure_kwargs": {"figsize": size}}
+
+
+def _outcomes(data: Any) -> Any:
+    """As floats, since ArviZ would give large counts a bin for every integer."""
+    groups = ("observed_data", "posterior_predictive")
+    return inference_data({name: xr.Dataset({"y": data[name]["y"].astype(float)}) for name in groups})
 
 
 def _shortened(names: list[str]) -> list[str]:
     """Names that fit beside a plot and still differ. `DataTree` would read a slash as a path."""
-    half = _LONGEST_LABEL // 2
-    short = [name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[-half:]}" for name in names]
+    short = [name if len(name) <= _LONGEST_LABEL else f"{name[: _LONGEST_LABEL - 8]}…{name[-7:]}" for name in names]
     short = [name.replace("/", "∕") for name in short]
     return [name + " " * short[:at].count(name) for at, name in enumerate(short)]

@@ -33,7 +33,5 @@ def table(posterior: xr.Dataset) -> dict[str, list[Any]]:
 
 
 def _rounded(figure: float, sd: float) -> float:
-    """Four significant digits, and more for a figure far larger than its sd."""
-    ratio = abs(figure) / sd if sd > 0 else 1.0
-    digits = min(3 + math.ceil(math.log10(ratio)), 12) if 10 < ratio < math.inf else 4
-    return float(f"{figure:.{digits}g}")
+    """To the place of the sd's third significant digit, however large or small the figure is."""
+    return round(figure, 2 - math.floor(math.log10(sd))) if 0 < sd < math.inf else figure

@@ -2,33 +2,35 @@
 
 import base64
 import io
+import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 import matplotlib.pyplot as plt
+import numpy as np
 from matplotlib.figure import Figure
 
 from bayesbandits import __version__
 from bayesbandits.agent.agent import Agent
-from bayesbandits.cli import fitting, output, posterior
-from bayesbandits.cli.arviz_plots import forest_plot, predictive_plot
+from bayesbandits.cli import arviz_plots, fitting, output, posterior
 from bayesbandits.diagnostics import posterior_plots
+from bayesbandits.diagnostics.labelled import element_names
 
-_MOST_INTERVALS = 40
+_MOST_INTERVALS = 30
 _MOST_SITES = 8
 _MOST_TABLE_ROWS = 2000
 _MOST_ROWS = 1000
-_DOTS_PER_PIXEL = 1.5
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 class Picture(NamedTuple):
-    """A figure as PNG in base 64."""
+    """A figure as SVG in base 64."""
 
     caption: str
-    png: str
-    width: int
+    svg: str
 
 
 def write(agent: Agent, state: Path, out: Path) -> None:
@@ -39,6 +41,8 @@ def write(agent: Agent, state: Path, out: Path) -> None:
         diagnosis, data = agent.diagnose(), agent.to_arviz(groups="all", max_rows=_MOST_ROWS)
         parameters = list(zip(*posterior.summary(agent).values(), strict=True))
         checks = zip(*(diagnosis[field].values for field in ("check", "status", "finding", "advice")), strict=True)
+        with warnings.catch_warnings(action="ignore"):  # about fonts and the choice of plot, which are not the user's
+            arms, fit, sites = map(list, (_arm_pictures(agent), _fit_pictures(data), _site_pictures(data)))
         pages = jinja2.Environment(loader=jinja2.PackageLoader("bayesbandits.cli", "."), autoescape=True)
         page = pages.get_template("report.html").render(
             name=state.name,
@@ -47,9 +51,9 @@ def write(agent: Agent, state: Path, out: Path) -> None:
             headline=repr(diagnosis).partition("\n")[0],
             ok=bool(diagnosis["ok"]),
             checks=list(checks),
-            arms=list(_arm_pictures(agent)),
-            fit=list(_fit_pictures(data)),
-            sites=list(_site_pictures(data)),
+            arms=arms,
+            fit=fit,
+            sites=sites,
             parameters=parameters[:_MOST_TABLE_ROWS],
             all_parameters=len(parameters),
             model=str(agent.model),
@@ -71,30 +75,35 @@ def _arm_pictures(agent: Agent) -> Iterator[Picture]:
 
 
 def _fit_pictures(data: Any) -> Iterator[Picture]:
-    if hasattr(data, "posterior_predictive"):
-        caption = "The logged outcomes beside copies that the model simulates. The two should look alike."
-        yield _picture(caption, predictive_plot(data))
+    if not hasattr(data, "posterior_predictive"):
+        return
+    if np.isin(data.observed_data["y"], (0, 1)).all():
+        caption = "The rate in the log (the dot), and in copies that the model simulates."
+        yield _picture(caption, arviz_plots.mean_plot(data))
+    else:
+        caption = "The logged outcomes (black) should look like the model's copies of them."
+        yield _picture(caption, arviz_plots.distribution_plot(data))
 
 
 def _site_pictures(data: Any) -> Iterator[Picture]:
     """A forest plot for each site, since sites differ in scale."""
     for name, site in list(data.posterior.data_vars.items())[:_MOST_SITES]:
-        shown, room = {}, _MOST_INTERVALS
-        for dim in reversed(site.dims[2:]):
-            shown[dim] = slice(max(room, 1))
-            room //= min(site.sizes[dim], max(room, 1))
-        part = site.isel(shown)
-        count, total = part[0, 0].size, site[0, 0].size
-        some = f" The first {count} of its {total:,} entries are shown." if count < total else ""
+        names = element_names(site.isel(chain=0, draw=0))
+        draws = site.values.reshape(-1, len(names))
+        # The angle ranks as |mean| / sd does, and allows an sd of zero.
+        shown = np.sort(np.argsort(-np.arctan2(np.abs(draws.mean(0)), draws.std(0)))[:_MOST_INTERVALS])
+        some = f", for the {len(shown)} of {len(names):,} entries most clearly not zero" * (len(shown) < len(names))
         # A label such as $5-$10 is not mathematics.
-        with plt.rc_context({"text.parse_math": False}):
-            picture = _picture(f"{name}: 50% and 90% intervals.{some}", forest_plot(part))
+        with plt.rc_context({"text.parse_math": False, "font.size": 9}):
+            figure = arviz_plots.forest_plot([names[at] for at in shown], draws[:, shown])
+            picture = _picture(f"{name}: 50% and 90% intervals{some}.", figure)
         yield picture
 
 
 def _picture(caption: str, figure: Figure) -> Picture:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=90 * _DOTS_PER_PIXEL, bbox_inches="tight")
+    svg = io.StringIO()
+    # Text stays text, so that the browser's fonts draw labels in any script.
+    with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None})
     plt.close(figure)
-    width = int.from_bytes(png.getvalue()[16:20])  # from the PNG header
-    return Picture(caption, base64.b64encode(png.getvalue()).decode(), round(width / _DOTS_PER_PIXEL))
+    return Picture(caption, base64.b64encode(_NOT_XML.sub("", svg.getvalue()).encode()).decode())

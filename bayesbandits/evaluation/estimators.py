@@ -79,7 +79,7 @@ def evaluate(
     unseen = gaps.sum() / (np.count_nonzero(gaps) * ess or 1)
     value, gain = _interval(terms, freedom, level, unseen), _interval(terms - reward, freedom, level, unseen)
     doubts = _doubts(log, weight)
-    verdict = _verdict(doubts, value[:, -1], gain[:, -1], reward.mean(), level)
+    verdict = _verdict(doubts, value[:, -1], gain[:, -1], reward, level)
     if doubts:
         warnings.warn(verdict, WeakEvidenceWarning, stacklevel=2)
     names = ("value", "lower", "upper", "gain", "gain_lower", "gain_upper")
@@ -153,14 +153,16 @@ def _doubts(log: Logged, weight: np.ndarray) -> list[str]:
     return doubts
 
 
-def _verdict(doubts: list[str], value: np.ndarray, gain: np.ndarray, logged_mean: float, level: float) -> str:
+def _verdict(doubts: list[str], value: np.ndarray, gain: np.ndarray, reward: np.ndarray, level: float) -> str:
     if doubts:
         return f"This log cannot support an answer: {'; '.join(doubts)}."
-    # Enough digits to tell the interval's ends apart.
-    digits = 3 + int(np.clip(np.log10(abs(value[0]) / (value[2] - value[1] or np.inf) + 1), 0, 9))
-    mean, lower, upper, before = (f"{figure:,.{digits}g}" for figure in (*value, logged_mean))
+    # Two digits of the interval's width.
+    decimals = int(np.clip(1 - np.floor(np.log10(value[2] - value[1] or 1)), 0, 15))
+    mean, lower, upper, before = (f"{figure:,.{decimals}f}" for figure in (*value, reward.mean()))
     relation = "more than" if gain[1] > 0 else "less than" if gain[2] < 0 else "and this log cannot tell that from"
+    events = np.count_nonzero(reward != _usual(reward))
+    basis = f" This rests on only {events} rewards other than {_usual(reward):g} in {len(reward):,} rows."
     return (
-        f"The policy earns about {mean} a round ({100 * level:g}% interval {lower} to {upper}), "
-        f"{relation} the logging policy's {before}."
-    )
+        f"The policy earns about {mean} a round ({100 * level:g}% interval {lower} to {upper}), {relation} the logging "
+        f"policy's {before} (a difference of {gain[1]:+,.{decimals}f} to {gain[2]:+,.{decimals}f})."
+    ) + basis * bool(events < min(100, len(reward) / 10))

@@ -3,8 +3,10 @@ import json
 import os
 import subprocess
 import sys
+from base64 import b64decode
 from html.parser import HTMLParser
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
@@ -181,7 +183,8 @@ def test_the_report_is_one_page_on_which_labels_stay_text(cli, fitted):
     Page().feed(Path("report.html").read_text(encoding="utf-8"))
     links = [value for _, attributes in tags for name, value in attributes.items() if name in ("src", "href")]
     assert len(links) >= 6
-    assert all(link.startswith("data:image/png;base64,") for link in links)
+    pictures = [ElementTree.fromstring(b64decode(link.removeprefix("data:image/svg+xml;base64,"))) for link in links]
+    assert {LABELS[1], f"intercept[{LABELS[1]}]".replace("/", "∕")} <= {t for svg in pictures for t in svg.itertext()}
     assert not {"script", "link", "i"} & {tag for tag, _ in tags}
     assert f"intercept[{LABELS[1]}]" in texts
     assert set(bb.Agent.load("agent.db").diagnose()["finding"].values) <= set(texts)
