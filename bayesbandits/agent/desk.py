@@ -25,15 +25,23 @@ _EXTREME = 1e12
 _FEW_ROWS = 16
 
 
-class DuplicateOutcome(ValueError):
+class RefusedOutcome(ValueError):
+    """A decision cannot take an outcome. In a batch, `row` says which."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class DuplicateOutcome(RefusedOutcome):
     """The decision already has its outcome. A service that retries its calls can ignore this."""
 
 
-class ExpiredDecision(ValueError):
+class ExpiredDecision(RefusedOutcome):
     """The outcome came after the decision's window had closed."""
 
 
-class UnknownDecision(ValueError):
+class UnknownDecision(RefusedOutcome):
     """The agent holds no decision with this id."""
 
 
@@ -172,7 +180,7 @@ class Desk:
         waiting[rows >= 0] &= ledger.status[rows[rows >= 0]] == PENDING
         for at in np.flatnonzero(~waiting | (rows < 0))[:1].tolist():
             error = self._refusal(rows[at], int(numbers[at]), tags if isinstance(tags, str) else tags[at], names[at])
-            raise type(error)(f"row {at}: {error}. No row of this batch was taken")
+            raise type(error)(f"row {at}: {error}. No row of this batch was taken", at)
         checked = self._rows(rows, outcomes)
         for at in np.flatnonzero(~model.possible_outcomes(checked))[:1].tolist():
             problem = model.outcome_problem(*checked.take(at)[:-1])
@@ -203,7 +211,7 @@ class Desk:
                 version: self.learner.latest(self.learner.learned - had)[1] for version, had in self.seen.items()
             }
             self.learner.rearm(roster.known, position)
-            for version, rows in unsaved.items():
+            for version, rows in unsaved.items() if position not in self.learner.history.rows.arm else ():
                 self.seen[version] += int(np.sum(rows.arm == position))
         self.roster = roster
 
@@ -263,7 +271,7 @@ class Desk:
             return self.ledger.context[row]
         return shown[np.minimum(np.arange(len(self.roster.known)), len(shown) - 1)]
 
-    def _refusal(self, row: int, number: int, tag: str, name: Any) -> ValueError:
+    def _refusal(self, row: int, number: int, tag: str, name: Any) -> RefusedOutcome:
         """Why a decision cannot take an outcome."""
         status = self.ledger.status.item(row) if row >= 0 else self.archive(number, tag)
         name = f"{name.id if isinstance(name, Decision) else name!r:.80}"

@@ -58,7 +58,15 @@ class Engine:
             self._unpacked = jax.device_put(self._programs.layout.unpack(self._packed()))
         return self._unpacked
 
-    def round(self, lesson: Any, context: np.ndarray | None, available: bytes, number: int, seed: int) -> int:
+    def round(
+        self,
+        lesson: Any,
+        context: np.ndarray | None = None,
+        available: bytes = b"",
+        number: int = 0,
+        seed: int = 0,
+        even_if_drifted: bool = False,
+    ) -> int:
         """Learn a `Lesson` if there is one, then choose if there is a context. Returns an arm or a status."""
         if lesson is None:
             past, head, tail = 1, _NO_LESSON, self._nothing
@@ -67,7 +75,7 @@ class Engine:
             tail = lesson.shown.tobytes() + lesson.available
         if context is None:
             return self._play(self._programs.rounds[past, 1], head + _NO_QUESTION + tail + self._nothing)
-        message = b"".join((head, QUESTION.pack(1, number, seed), tail, context.tobytes(), available))
+        message = b"".join((head, QUESTION.pack(1 + even_if_drifted, number, seed), tail, context.tobytes(), available))
         return self._play(self._programs.rounds[past, context.ndim], message, number)
 
     def forget(self, factor: float) -> int:

@@ -66,6 +66,7 @@ class Learner:
         # The belief and the history's weights are as of this reading of the clock.
         self.aged_to = clock
         self.learned = 0
+        self._drifted = False
         self.waiting: Lesson | None = None
         self.journal: Journal | None = None
         self.on_failure: Callable[[int, str], None] = lambda number, tag: None
@@ -132,15 +133,17 @@ class Learner:
     def flush(self) -> None:
         """Learn the outcome that is waiting."""
         if self.waiting is not None:
-            self._digest(self.waiting, self.engine.round(self.waiting, None, b"", 0, 0))
+            self._digest(self.waiting, self.engine.round(self.waiting))
 
     def choose(self, context: np.ndarray, available: bytes, number: int, seed: int) -> tuple[int, Any]:
         """An arm, and the source of its propensity."""
         lesson, engine = self.waiting, self.engine
+        # A belief that stays drifted, with no refit to be had yet, would otherwise take two calls every round.
+        even_if_drifted = self._drifted and not self.history.refit_due(True)
         if lesson is not None and (self.journal or (self._relinearises and self.history.count + 1 >= self.history.due)):
             self.flush()
             lesson = None
-        arm = engine.round(lesson, context, available, number, seed)
+        arm = engine.round(lesson, context, available, number, seed, even_if_drifted)
         tape = engine.tape
         if arm == step.NO_ARM:
             raise self._no_arm(context)
@@ -214,14 +217,16 @@ class Learner:
                 "nothing else was done, so repeat this call if it was about something else"
             )
         row = Rows(shown if shown.ndim == 1 else shown[arm], arm, self.model.arms.table.item(arm, 0), outcome, weight)
+        early = status == DRIFTED and self.history.refit_due(True)
+        self._drifted |= status == DRIFTED
         self.history.append(row)
         self.learned += 1
         if self.journal:
             rows = Rows._make(np.asarray(part)[None] for part in row._replace(weight=1.0))
             self.journal.lessons.append((self.model.arms, rows, np.array([when])))
             self._record(1, "hold", shown, available, arm, outcome, when, number, tag)
-        if self._relinearises and self.history.refit_due(status == DRIFTED):
-            belief, state = self.engine.current()
+        if self._relinearises and (early or self.history.refit_due()):
+            (belief, state), self._drifted = self.engine.current(), False
             try:
                 self.engine.replace(self.history.refit(belief), state)
             except ValueError as error:

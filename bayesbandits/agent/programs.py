@@ -21,7 +21,8 @@ from bayesbandits.planners.protocol import Planner, Situation
 IDLE, DRIFTED, UNHEALTHY = -2, -3, -4
 
 # A round's inputs cross as one message: a header for the outcome, one for the choice, then each one's context
-# and available arms. The headers hold (whether, arm, outcome, weight) and (whether, number, seed).
+# and available arms. The headers hold (whether, arm, outcome, weight) and (whether, number, seed),
+# where a `whether` of 2 asks for a choice even from a drifted belief.
 LESSON, QUESTION = struct.Struct("=2q2d"), struct.Struct("=3q")
 
 Program = Callable[..., tuple[tuple[Array, ...], Array]]
@@ -143,7 +144,7 @@ class Programs:
         # A loop of no or one pass, because XLA changes a loop's arrays in place and would copy a branch's.
         start = (self.layout.unpack(packed), jnp.int64(IDLE))
         (belief, state), status = jax.lax.fori_loop(0, message.learns, learn, start)
-        wanted = (message.chooses > 0) & (status == IDLE)
+        wanted = ((message.chooses > 0) & (status == IDLE)) | ((message.chooses > 1) & (status == DRIFTED))
         result, state = jax.lax.cond(wanted, choose, lambda *carry: carry, status, state)
         return self.layout.pack((belief, state), jnp), result
 
