@@ -16,7 +16,7 @@ from bayesbandits.planners.protocol import Situation, best_arms
 
 # A fixed block undervalues a lesson, since play could stop early: the exact discounted index lies about twice as far
 # out. This factor closes part of the distance. With a horizon it brought no gain.
-_DISCOUNTED_GAIN = 3.0
+DISCOUNTED_GAIN = 3.0
 # A block has this many pulls, and more as single pulls teach less, up to a share of the later rounds.
 _BLOCK, _BLOCK_GROWTH, _LONGEST_BLOCK = 2.0, 0.5, 0.2
 _ANCHOR_ROUNDS = 16
@@ -59,7 +59,7 @@ class Lookahead(HorizonPlanner):
 
     def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         made, overlap, _ = situation.state
-        later, gain = (self.rounds_left(made) - 1) * overlap, 1 if self.discount is None else _DISCOUNTED_GAIN
+        later, gain = (self.rounds_left(made) - 1) * overlap, 1 if self.discount is None else DISCOUNTED_GAIN
         return worth_of_arms(situation.belief, situation.context, situation.available, later, gain)
 
     def advance(self, situation: Situation, arm: Array) -> _State:

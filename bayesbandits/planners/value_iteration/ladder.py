@@ -20,7 +20,7 @@ from bayesbandits.beliefs.protocol import PerArm
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
 from bayesbandits.planners.gaps import TINY, Gaps, alike, first
-from bayesbandits.planners.lookahead import block_of_pulls, worth_of_arms
+from bayesbandits.planners.lookahead import DISCOUNTED_GAIN, block_of_pulls, worth_of_arms
 from bayesbandits.planners.protocol import Situation, best_arms
 from bayesbandits.planners.value_iteration.contexts import long_run_shares
 from bayesbandits.planners.value_iteration.directions import Directions, gaps_everywhere
@@ -34,6 +34,7 @@ _GROWTH = 0.5  # of the decisions made, from one rung to the next
 # A rung's covariance does not depend on the arms played, so a table that expects to learn at the true rate puts off
 # exploring. With more pulls a rung, less is left to learn later.
 _PULLS_A_ROUND = 3
+_OPEN_GAIN = 0.5  # a run of unknown length may end at any time, and leave a lesson unused
 _REACH = 10  # without a horizon, the ladder ends at this many times the rounds first planned for
 _INSTEAD = "bb.Lookahead, which needs no table"
 
@@ -59,6 +60,7 @@ class Ladder(Table):
     rungs: tuple[int, ...] = static()  # decisions made
     coordinates: tuple[tuple[int, int, float], ...] = static()  # each axis's context and arm, and its starting gap
     scale_free: bool = static()
+    gain: float = static()  # on the worth of the first step's lesson
     residual: float = static()
 
     def action_values(self, situation: Situation, step: Step) -> PerArm:
@@ -84,13 +86,15 @@ class Ladder(Table):
 
         successors = point + (move / shrink[:, None])[:, None] * nodes[:, None], chances
         lesson = backup(0, successors, lambda at: value(at) - value(point), self.discount, step.kernel)
-        worth = here.mean + lesson / pulls * shrink**2 * (scale * step.share / axes.shares)[step.here]
+        worth = here.mean + self.gain * lesson / pulls * shrink**2 * (scale * step.share / axes.shares)[step.here]
         best = first(best_arms(worth, situation.available))
         worth = jnp.where(alike(scores, here.reward, best), jnp.sum(jnp.where(best, worth, 0)), worth)
 
         later = (step.rounds_left - 1) * step.share
         beyond = (step.made >= self.rungs[-1]) | ~jnp.isfinite(worth).all()
-        return jnp.where(beyond, worth_of_arms(belief, situation.context, situation.available, later), worth)
+        return jnp.where(
+            beyond, worth_of_arms(belief, situation.context, situation.available, later, max(self.gain, 1)), worth
+        )
 
     def describe(self, arms: Sequence[Any], contexts: Sequence[str]) -> xr.Dataset:
         coords: dict[str, Any] = {"round": np.array(self.rungs) + 1}
@@ -153,6 +157,7 @@ def solve_ladder(problem: Problem) -> Ladder:
         rungs=rungs,
         coordinates=tuple((*divmod(int(pair), arms), float(directions.origin[pair])) for pair in directions.chosen),
         scale_free=scale_free,
+        gain=1.0 if settings.horizon else _OPEN_GAIN if settings.discount is None else DISCOUNTED_GAIN,
         residual=float(residual),
     )
 

@@ -18,6 +18,9 @@ from bayesbandits.planners.value_iteration.ladder import solve_ladder
 from bayesbandits.planners.value_iteration.lattice import solve_lattice
 from bayesbandits.planners.value_iteration.problem import Problem, Settings, Step, Table
 
+# Contexts come in spells, so their shares of the rounds are trusted only as those outnumber this.
+_EVEN_ROUNDS = 100
+
 
 class _State(NamedTuple):
     made: Int[Array, ""]
@@ -188,5 +191,6 @@ class ValueIteration(Settings):
             kernel = np.array(self.transition or [[1.0]])
             shares = finite.long_run_shares(kernel, self.first_rounds)
         else:
-            kernel, shares = counts / counts.sum(-1, keepdims=True), counts.sum(0) / counts.sum()
+            kernel = counts / counts.sum(-1, keepdims=True)
+            shares = (counts.sum(0) + _EVEN_ROUNDS / len(counts)) / (counts.sum() + _EVEN_ROUNDS)
         return Step(made, self.rounds_left(made), here, jnp.asarray(kernel)[here], jnp.asarray(shares)[here], memory)
