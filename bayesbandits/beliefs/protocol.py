@@ -37,15 +37,18 @@ class Scores(NamedTuple):
     noise: PerArm
 
     @property
+    @in_float64
     def sd(self) -> PerArm:
         """Each score's standard deviation."""
         return jnp.sqrt(jnp.sum(self.shared**2, -1) + jnp.sum(self.own**2, -1))
 
     @property
+    @in_float64
     def covariance(self) -> Float[Array, "arms arms"]:
         """The full covariance, whose size is quadratic in the number of arms."""
         return self.shared @ self.shared.T + jnp.diag(jnp.sum(self.own**2, -1))
 
+    @in_float64
     def draw(self, key: PRNGKeyArray, scale: float = 1.0) -> PerArm:
         """One joint draw, with its spread multiplied by `scale`."""
         arms, shared = self.shared.shape
