@@ -21,6 +21,7 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.simulation import executors
+from bayesbandits.simulation.cores import CORES
 from bayesbandits.simulation.entries import Entry, entries_of
 from bayesbandits.simulation.job import Job, bytes_of
 from bayesbandits.simulation.replay import blank_rows, checkpoints
@@ -122,8 +123,8 @@ def _chunk_size(runs: int, widest: int) -> int:
     """Equal chunks that keep every core busy. A large belief plays alone, where its loops and branches are real."""
     if widest < 4:
         return 1
-    waves = math.ceil(runs / (widest * executors.cores()))
-    return math.ceil(runs / (waves * executors.cores()))
+    waves = math.ceil(runs / (widest * CORES))
+    return math.ceil(runs / (waves * CORES))
 
 
 def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) -> xr.Dataset:

@@ -1,7 +1,6 @@
 """Where chunks of runs are played: on this machine's cores, or on a Dask cluster."""
 
 import functools
-import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bayesbandits.numerics import in_float64
+from bayesbandits.simulation.cores import CORES
 from bayesbandits.simulation.job import Job
 from bayesbandits.simulation.rounds import Played
 
@@ -19,15 +19,10 @@ Tick = Callable[[int], Any]
 Chunks = Iterator[tuple[int, Played]]
 
 
-def cores() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def compile_ahead(job: Job) -> None:
     """Fill JAX's cache with the job's programs."""
-    with ThreadPoolExecutor(cores()) as pool:
-        list(pool.map(in_float64(lambda program: program.compile()), job.programs()))
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(in_float64(lambda program: program.compile()), job.programs))
 
 
 def on_threads(job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
@@ -39,7 +34,7 @@ def on_threads(job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
             raise CancelledError
         tick(decisions)
 
-    pool = ThreadPoolExecutor(cores())
+    pool = ThreadPoolExecutor(CORES)
     try:
         futures = {
             pool.submit(job.play, first, seeds[first : first + job.chunk], tick_or_stop): first

@@ -1,6 +1,8 @@
 """One entry's runs, played a chunk at a time: the host's loop around the compiled blocks of rounds."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import operator
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from bayesbandits import step
 from bayesbandits.beliefs.protocol import Rows
 from bayesbandits.numerics import in_float64
 from bayesbandits.simulation import rounds as compiled
+from bayesbandits.simulation.cores import LAPACK_TURN
 from bayesbandits.simulation.entries import Entry
 from bayesbandits.simulation.replay import Replay
 from bayesbandits.simulation.rounds import BLOCK, Played, Setup
@@ -30,14 +33,15 @@ class Job:
     chunk: int
     record: bool
 
+    @functools.cached_property
     @in_float64
     def programs(self) -> list[Any]:
         """Every program that `play` will call, lowered, so that they can be compiled ahead and side by side."""
         start = (self.setup, self.entry.belief, self.state, np.zeros((self.chunk, 2), np.int64))
         runs = compiled.begin.eval_shape(*start)
-        programs = [compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0)), compiled.begin.lower(*start)]
+        programs = [compiled.begin.lower(*start), compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0))]
         if self.refits:
-            programs.insert(0, self._replay().program(runs.belief))
+            programs.append(self._replay().program(runs.belief))
         return programs
 
     @in_float64
@@ -45,11 +49,13 @@ class Job:
         """Play the runs with these seeds, and return their rounds, runs first. `tick` is told of decisions made."""
         size = len(seeds)
         padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
-        runs = compiled.begin(self.setup, self.entry.belief, self.state, padded)
+        with LAPACK_TURN:
+            runs = jax.block_until_ready(compiled.begin(self.setup, self.entry.belief, self.state, padded))
         replay, kept = self._replay() if self.refits else None, []
         for first, last in itertools.pairwise(sorted({*range(0, self.rounds, BLOCK), *self.refits, self.rounds})):
-            runs, log, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(last - first))
-            played = Played._make(np.asarray(part)[: last - first].swapaxes(0, 1) for part in log)
+            with LAPACK_TURN if self._rounds_call_lapack else contextlib.nullcontext():
+                runs, log, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(last - first))
+                played = Played._make(np.asarray(part)[: last - first].swapaxes(0, 1) for part in log)
             self._check(played, np.asarray(healthy), runs.state, first_run, first)
             if replay and last <= self.refits[-1]:
                 replay.append(self._rows(played))
@@ -59,6 +65,10 @@ class Job:
             tick(size * (last - first))
         parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
         return Played(*parts) if self.record else Played(parts[0], None, None, None)
+
+    @functools.cached_property
+    def _rounds_call_lapack(self) -> bool:
+        return "@lapack_" in self.programs[1].as_text()
 
     def _replay(self) -> Replay:
         return Replay(self.entry.history, self.refits[-1], self.chunk)

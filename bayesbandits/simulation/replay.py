@@ -9,6 +9,7 @@ from bayesbandits.beliefs.history import History, next_checkpoint
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.numerics import padded_size
 from bayesbandits.simulation import rounds as compiled
+from bayesbandits.simulation.cores import LAPACK_TURN
 
 _LEAST_ROWS = 512
 
@@ -45,7 +46,8 @@ class Replay:
     def refit(self, beliefs: Belief) -> Belief:
         """The beliefs, relinearised on their rows."""
         # JAX may read the buffers in place, so it must finish before they change.
-        return jax.block_until_ready(compiled.refit(beliefs, self.rows, self.folded))
+        with LAPACK_TURN:
+            return jax.block_until_ready(compiled.refit(beliefs, self.rows, self.folded))
 
     def program(self, beliefs: Any) -> Any:
         """The lowered program that `refit` calls."""

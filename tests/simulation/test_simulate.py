@@ -7,6 +7,7 @@ import pytest
 import xarray as xr
 
 import bayesbandits as bb
+from bayesbandits.simulation.cores import CORES
 from experiments.peers_ours import tapes
 
 BALL = bb.envs.unit_ball(arms=3, context=2)
@@ -129,6 +130,19 @@ def test_the_progress_bar_goes_to_standard_error_and_shows_names_as_text(capsys)
 class Broken(bb.Planner):
     def scores(self, situation, key):
         return jnp.full(3, jnp.nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Factorising(bb.Planner):
+    """Its batch of Cholesky factors is large enough for XLA to share it among its threads."""
+
+    def scores(self, situation, key):
+        return jnp.linalg.cholesky(jnp.eye(100) * jax.random.uniform(key, (3, 1, 1))).sum((1, 2))
+
+
+def test_linear_algebra_on_every_core_at_once_does_not_deadlock():
+    result = bb.simulate(Coins(), COINS, Factorising(), 200, 2 * CORES, record=True, chunk=2)
+    assert set(result.arm.values.ravel()) == {"a", "b", "c"}
 
 
 class TooFewRewards(Coins):
