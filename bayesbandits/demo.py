@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
@@ -11,6 +10,7 @@ from rich.table import Table
 
 from bayesbandits import envs, plot
 from bayesbandits.agent.agent import Agent
+from bayesbandits.diagnostics.arviz_versions import import_arviz
 from bayesbandits.planners.epsilon_greedy import EpsilonGreedy
 from bayesbandits.planners.lookahead import Lookahead
 from bayesbandits.planners.thompson import Thompson
@@ -70,8 +70,9 @@ def _draw_regret(results: dict[str, xr.Dataset], path: Path) -> None:
 
 
 def _draw_posterior(agent: Agent, path: Path) -> None:
-    az.plot_trace(agent.to_arviz(), var_names=list(envs.pricing.SITES))
+    with plt.rc_context({"figure.constrained_layout.use": True}):
+        import_arviz().plot_pair(agent.to_arviz(), var_names=list(envs.pricing.SITES))
     figure = plt.gcf()
     figure.suptitle(f"Seat pricing: the posterior after {ROUNDS} rounds of Thompson sampling")
-    figure.savefig(path, dpi=130, bbox_inches="tight")
+    figure.savefig(path, dpi=130)
     plt.close(figure)

@@ -17,6 +17,7 @@ import bayesbandits as bb
 from bayesbandits import step
 
 UCI_SETS = ("mushroom", "shuttle", "adult", "magic", "letter")
+RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 HORIZON_PLANNERS = ("Lookahead", "Gittins", "DeepValueIteration", "ValueIteration")
 PLANNERS = ("Thompson", "UCB", "EpsilonGreedy", "InformationDirected", *HORIZON_PLANNERS)
 
@@ -94,12 +95,11 @@ def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def peak_bytes(children: bool = False) -> int:
-    """The most memory that this process, or its largest child, has held."""
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
     import resource  # not on Windows, where the other experiments still run
 
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN if children else resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
 
 
 def planner_for(name: str, env: Any, horizon: int | None) -> bb.Planner:
@@ -113,7 +113,7 @@ def planner_for(name: str, env: Any, horizon: int | None) -> bb.Planner:
 def refusal(model: Any, planner: bb.Planner) -> str | None:
     """Why the planner cannot plan on this model, or None once its plan is solved."""
     try:
-        step.plan_for(planner, model.prior(), model.schema.width)
+        step.plan_for(planner.for_model(model), model.prior(), model.schema.width)
     except ValueError as error:
         return str(error)
     return None

@@ -29,8 +29,8 @@ def figure_1(args: Any) -> None:
     planners = {
         "LinUCB": bb.UCB(),
         "LinTS": bb.Thompson(),
-        "LinUCB, paper's settings": (unit_noise, bb.UCB(1.0)),
-        "LinTS, paper's settings": (unit_noise, bb.Thompson(1.0)),
+        "LinUCB, unit noise": (unit_noise, bb.UCB(1.0)),
+        "LinTS, unit noise": (unit_noise, bb.Thompson(1.0)),
     }
     columns = {}
     for ax, (reward, rounds, runs) in zip(axes, [("linear", 500, 400), ("quadratic", 5000, 32)], strict=True):

@@ -6,6 +6,7 @@ sweep takes about an hour, so pick with the filters.
 
 import argparse
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -26,6 +27,13 @@ from experiments import common, peers_ours
 SIZES = {"small": (3, 1), "large": (50, 20)}  # arms, and the length of a context
 FEW_CONTEXTS = np.array([[0.0], [1.0]])  # those of the small size, so that value iteration can list them
 DRIVERS = ("agent", "many", "simulate", "cli")
+# Prints a command's seconds and peak memory. A child's peak starts from its parent's, so the parent must be small.
+_WATCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print([time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss])
+"""
 
 
 def overdispersed(context: Any, arm: Any, n_arms: int) -> None:
@@ -108,18 +116,17 @@ class Cell:
         """`bayesbandits choose` on a saved agent: first with an empty compilation cache, and then with its own."""
         with tempfile.TemporaryDirectory() as folder:
             self._new_agent().save(state := Path(folder, "agent.db"))
-            command = [Path(sys.executable).with_name("bayesbandits"), "choose", state]
+            command = [sys.executable, "-c", _WATCHER, sys.executable, "-m", "bayesbandits.cli", "choose", state]
             command += [
-                f"{name}={value}" for name, value in zip(self.model.schema.names, self.contexts[0], strict=True)
+                f"--context={name}={value}"
+                for name, value in zip(self.model.schema.names, self.contexts[0], strict=True)
             ]
             if self.model.recipe is None:
                 command += ["--model", f"{__file__}:{self.model.fn.__name__}"]
             environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_ENABLE_COMPILATION_CACHE": "true"}
-            first, *calls = (
-                _seconds(lambda: subprocess.run(command, check=True, env=environment, stdout=subprocess.DEVNULL))
-                for _ in range(3)
-            )
-        return Figures(first, np.mean(calls), None, common.peak_bytes(children=True))
+            first, *calls = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(3))
+        seconds, peak = np.mean(calls, axis=0)
+        return Figures(first[0], seconds, None, peak * common.RSS_UNIT)
 
     def _new_agent(self) -> bb.Agent:
         return bb.Agent(self.model, self.planner, seed=self.seed)
