@@ -10,15 +10,22 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import xarray as xr
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.arviz_versions import pareto_smoothed
-from bayesbandits.diagnostics.labelled import element_names, site_dataset
+from bayesbandits.diagnostics.labelled import element_names
 from bayesbandits.diagnostics.outcomes import Traced, Values
-from bayesbandits.diagnostics.rewards import affordable_draws, count_parameters
+from bayesbandits.diagnostics.rewards import (
+    Contexts,
+    affordable_draws,
+    count_parameters,
+    rewards_from_sites,
+    sites_and_rewards,
+)
 from bayesbandits.diagnostics.verdict import Finding
 from bayesbandits.models.model import Model
 
@@ -40,8 +47,10 @@ class _Gap(NamedTuple):
     beyond_limit: bool
 
 
-def check_approximation(model: Model, belief: Belief, history: History, rows: Rows, key: PRNGKeyArray) -> Finding:
-    """Compare the belief with the exact posterior of the same model and rows."""
+def check_approximation(
+    model: Model, belief: Belief, history: History, rows: Rows, contexts: Contexts, key: PRNGKeyArray
+) -> Finding:
+    """Compare the belief with the exact posterior of the same rows, in each site and each arm's expected reward."""
     if not belief.relinearises:
         return Finding("ok", "The posterior is exact.")
     if not len(rows.arm):
@@ -62,7 +71,9 @@ def check_approximation(model: Model, belief: Belief, history: History, rows: Ro
         many = " That is usual with so many parameters, even if each is close." if count_parameters(model) > 50 else ""
         finding = f"The approximation is unreliable: Pareto k is {k:.2f}, above {MAX_PARETO_K}.{many}{scope}"
         return Finding("warning", finding, _ADVICE, {"pareto_k": k})
-    shift, spread = _largest_gaps(model, values, weights)
+    shift, spread = _largest_gaps(
+        sites_and_rewards(model, values, rewards_from_sites(model, values, contexts)), weights
+    )
     figures = {"pareto_k": k, "mean_shift": abs(shift.size)}
     if shift.beyond_limit:
         finding = f"The approximation misses the mean of {shift.name} by {abs(shift.size):.2f} sd (Pareto k {k:.2f})."
@@ -70,9 +81,8 @@ def check_approximation(model: Model, belief: Belief, history: History, rows: Ro
     if spread.beyond_limit:
         finding = f"The approximation misses the sd of {spread.name} by {spread.size:+.0%} (Pareto k {k:.2f})."
         return Finding("warning", finding + scope, _ADVICE, figures)
-    finding = (
-        f"Close to the exact posterior: Pareto k is {k:.2f}, and means differ by {abs(shift.size):.2f} sd at most."
-    )
+    tail = f"Pareto k is {k:.2f}" if k <= MAX_PARETO_K else "the importance weights are nearly equal"
+    finding = f"Close to the exact posterior: {tail}, and means differ by {abs(shift.size):.2f} sd at most."
     return Finding("ok", finding + scope, "", figures)
 
 
@@ -86,12 +96,11 @@ def _importance_weights(ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.n
     return pareto_smoothed(ratios)
 
 
-def _largest_gaps(model: Model, values: Values, weights: Float[np.ndarray, " draws"]) -> tuple[_Gap, _Gap]:
+def _largest_gaps(sites: xr.Dataset, weights: Float[np.ndarray, " draws"]) -> tuple[_Gap, _Gap]:
     """The worst shift of a mean, in sds, and the worst relative error of an sd. Monte Carlo error is allowed for."""
-    sites = site_dataset(model, values, ("draw",))
     names = np.array([name for site in sites.values() for name in element_names(site.isel(draw=0))])
     draws = np.column_stack([site.values.reshape(len(weights), -1) for site in sites.values()]).astype(float)
-    varies = np.ptp(draws, axis=0) > 0
+    varies = np.isfinite(draws).all(0) & (draws != draws[0]).any(0)
     names, draws = names[varies], draws[:, varies]
     z = draws - weights @ draws
     z /= np.sqrt(weights @ z**2)

@@ -19,6 +19,7 @@ from bayesbandits.tables import cells
 
 _FIGURES = ("pareto_k", "mean_shift", "coverage", "dispersion")
 _FEW_PULLS = 10
+_WORTH_A_LOOK = 0.05  # the chance that the best arm is among the neglected ones
 
 
 @runtime_checkable
@@ -45,7 +46,7 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     if isinstance(model, Model):
         drawn = model.posterior_draws(belief, draw_key, rewards.affordable_draws(model), history).values
         values = jax.tree.map(lambda draws: np.asarray(draws)[: fit.DRAWS], drawn)
-        findings = {"approximation": check_approximation(model, belief, history, rows, ratio_key)}
+        findings = {"approximation": check_approximation(model, belief, history, rows, contexts, ratio_key)}
         unchecked = {"calibration": too_few, "dispersion": too_few}
         findings |= fit.check_model(model, values, sample, copy_key) if enough else unchecked
         draws = rewards.rewards_from_sites(model, drawn, contexts)
@@ -63,7 +64,7 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
 
 
 def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complete: bool) -> Finding:
-    """An arm with few rows is a problem if it has none, or if it is likelier to be best than its share of the rows."""
+    """An arm with few rows is a problem if it has none, or if it may well be best."""
     labels, pulls = arm_coordinate(model), rewards.count_pulls(model, rows)
     share = pulls / max(len(rows.arm), 1)
     few = (pulls < _FEW_PULLS) | (share < 0.1 / len(labels))
@@ -80,7 +81,7 @@ def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complet
         noun = "arms" if which.sum() > 1 else "arm"
         return f"{noun} {cells.listed(labels[likeliest_first].tolist(), 6)} ({rows_meant}: {counts})"
 
-    if promising.any():
+    if chance[promising].sum() >= _WORTH_A_LOOK:
         finding = f"Hardly explored, yet best with probability {chance[promising].sum():.2g}: {named(promising)}."
         advice = "keep them on offer under an exploring planner such as Thompson, and do not name a winner yet."
         return Finding("warning", finding, advice, figures)

@@ -27,7 +27,8 @@ from bayesbandits.numerics import in_float64, threefry_key
 
 MAX_PARAMETERS = 5000
 _WARMUP = 200
-_TARGET_ACCEPTANCE = 0.85
+_ACCEPTANCE = 0.85
+_ACCEPTANCE_IN_A_FUNNEL = 0.97
 # Beyond this many parameters, the guide's draws estimate their correlations too roughly to help.
 _MAX_DENSE = 150
 
@@ -48,7 +49,8 @@ def run_nuts(
     starts = np.linalg.solve(scale, (flat[np.arange(chains) % len(flat)] - mean).T).T
     keys = jax.random.split(threefry_key(key), chains)
     example = jax.tree.map(lambda site: site[0], guide)
-    fixed = example, centred, mean, scale, rows, model.arms.table
+    acceptance = _ACCEPTANCE_IN_A_FUNNEL if any((c < 0.95).any() for c in centred.values()) else _ACCEPTANCE
+    fixed = example, centred, acceptance, mean, scale, rows, model.arms.table
     chain = _chain.lower(traced, draws, *fixed, starts[0], keys[0]).compile()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = list(pool.map(in_float64(lambda start, key: jax.device_get(chain(*fixed, start, key))), starts, keys))
@@ -113,6 +115,7 @@ def _chain(
     draws: int,
     example: Values,
     centred: Values,
+    acceptance: float,
     mean: Array,
     scale: Array,
     rows: Rows,
@@ -140,7 +143,7 @@ def _chain(
         _, unravel = ravel_pytree(unconstrain_fn(prior, (), {}, _renamed(example, centred)))
         kernel = NUTS(
             potential_fn=lambda z: potential_energy(joint, (), {}, unravel(mean + scale @ z)),
-            target_accept_prob=_TARGET_ACCEPTANCE,
+            target_accept_prob=acceptance,
         )
         _, trace = jax.lax.scan(transition, kernel.init(key, _WARMUP, start), length=_WARMUP + draws)
         kept, stats = jax.tree.map(lambda part: part[_WARMUP:], trace)

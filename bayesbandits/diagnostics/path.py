@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.diagnostics import outcomes, rewards
-from bayesbandits.diagnostics.labelled import arm_coordinate, site_dataset
+from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
@@ -78,11 +78,10 @@ def snapshot(
     count = rewards.affordable_draws(model)
     if isinstance(model, Model):
         values = model.posterior_draws(belief, key, count, history).values
-        sites, draws = site_dataset(model, values, ("draw",)), rewards.rewards_from_sites(model, values, contexts)
+        draws = rewards.rewards_from_sites(model, values, contexts)
     else:
-        sites, draws = xr.Dataset(), rewards.rewards_from_belief(model, belief, key, count, contexts)
-    arms = {"arm": arm_coordinate(model)}
-    sites["expected_reward"] = xr.DataArray(draws.mean(1), arms, ("draw", "arm"))
+        values, draws = {}, rewards.rewards_from_belief(model, belief, key, count, contexts)
+    sites = rewards.sites_and_rewards(model, values, draws)
     summary = xr.Dataset(
         {name: (("statistic", *site.dims[1:]), _statistics(site.values)) for name, site in sites.items()},
         {"statistic": list(STATISTICS), **sites.coords},

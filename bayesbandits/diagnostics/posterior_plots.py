@@ -20,6 +20,7 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64, make_key
 
 _MAX_PANELS = 12
+_MAX_BANDS = 6
 _MAX_LINES = 10  # as many as Matplotlib has colours
 _MAX_ROWS = 30
 
@@ -38,8 +39,8 @@ class Learner(Protocol):
 def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[str] | None = None) -> Figure:
     """Each site's median and 90% interval against the number of outcomes, from an agent or a path.
 
-    `var_names` picks sites, or `"expected_reward"`. A panel shows a site's first ten elements: select others from
-    the path with `.sel`.
+    `var_names` picks sites, or `"expected_reward"`. A panel shows up to six elements, from the best arms if there are
+    more: select others from the path with `.sel`.
     """
     path = _path(source, None)
     known = [str(name) for name, variable in path.items() if "statistic" in variable.dims]
@@ -51,7 +52,11 @@ def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[
     rows = math.ceil(len(names) / columns)
     figure = plt.figure(figsize=(max(4.4 * columns, 6.4), 3.1 * rows + 0.3), layout="constrained")
     for index, name in enumerate(names):
-        _draw_bands(figure.add_subplot(rows, columns, index + 1), path[name])
+        site = path[name]
+        if "arm" in site.dims and site.sizes["arm"] > _MAX_BANDS and "expected_reward" in known:
+            final = path["expected_reward"].isel(round=-1).sel(statistic="median")
+            site = site.isel(arm=np.argsort(-final.values, kind="stable")).transpose("arm", ...)
+        _draw_bands(figure.add_subplot(rows, columns, index + 1), site)
     figure.suptitle("Posterior median and 90% interval")
     return figure
 
@@ -133,20 +138,20 @@ def _draw_bands(axes: Axes, site: xr.DataArray) -> None:
     rounds, name = site["round"].values, str(site.name)
     labels = [label[len(name) + 1 : -1] for label in element_names(site.isel(round=0, statistic=0))]
     bands = site.sel(statistic=["lower", "median", "upper"]).transpose("statistic", "round", ...)
-    lower, median, upper = bands.values.reshape(3, len(rounds), -1)[..., :_MAX_LINES]
+    lower, median, upper = bands.values.reshape(3, len(rounds), -1)[..., :_MAX_BANDS]
     lines = axes.plot(rounds, median)
     for line, low, high in zip(lines, lower.T, upper.T, strict=True):
-        axes.fill_between(rounds, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        axes.fill_between(rounds, low, high, color=line.get_color(), alpha=0.2 / len(lines) ** 0.3, linewidth=0)
     # The first intervals are nearly the prior's, and would flatten all the rest.
     settled = rounds >= rounds[0] + 0.03 * (rounds[-1] - rounds[0])
     low, high = lower[settled].min(), upper[settled].max()
     if np.isfinite(high - low) and high > low:
         axes.set_ylim(low - 0.15 * (high - low), high + 0.15 * (high - low))
-    some = f" (the first {len(lines)} of {len(labels):,})" if len(lines) < len(labels) else ""
+    some = f" ({len(lines)} of {len(labels):,})" if len(lines) < len(labels) else ""
     axes.set(title=_text(name) + some, xlabel="outcomes")
     axes.margins(x=0)
     if len(labels) > 1:
-        axes.legend(lines, map(_text, labels[: len(lines)]), fontsize="x-small", ncols=math.ceil(len(lines) / 5))
+        axes.legend(lines, map(_text, labels[: len(lines)]), fontsize="x-small", ncols=math.ceil(len(lines) / 3))
 
 
 def _stacked(shares: xr.DataArray, title: str, ax: Axes | None) -> Axes:

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray as xr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.diagnostics.labelled import live_arms
+from bayesbandits.diagnostics.labelled import arm_coordinate, live_arms, site_dataset
 from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only, spread_positions
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
@@ -65,6 +66,12 @@ def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> Rewa
 def rewards_from_belief(model: BaseModel, belief: Belief, key: PRNGKeyArray, n: int, contexts: Contexts) -> RewardDraws:
     """Draws through the `Belief` protocol alone, which serves a model without sites."""
     return np.asarray(_from_belief(belief, jax.random.split(key, n), contexts))[..., live_arms(model)]
+
+
+def sites_and_rewards(model: BaseModel, values: Values, draws: RewardDraws) -> xr.Dataset:
+    """The draws of the sites, if the model has any, and of each arm's reward averaged over the contexts."""
+    sites = site_dataset(model, values, ("draw",)) if isinstance(model, Model) else xr.Dataset()
+    return sites.assign(expected_reward=xr.DataArray(draws.mean(1), {"arm": arm_coordinate(model)}, ("draw", "arm")))
 
 
 def chance_of_best(draws: RewardDraws) -> Float[np.ndarray, " live_arms"]:
