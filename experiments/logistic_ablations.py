@@ -29,7 +29,7 @@ def main(argv: list[str] | None = None) -> None:
     tasks = {
         "shared slope": (bb.envs.logistic("random"), 5000, 64),
         "a slope per arm": (bb.envs.logistic("random", shared_slope=False), 5000, 32),
-        "segments": (segments(), 1000, 256),
+        "segments": (segments(), 2000, 128),
     }
     columns = {}
     for task, (env, rounds, runs) in list(tasks.items())[: 1 if options.quick else None]:
@@ -38,14 +38,19 @@ def main(argv: list[str] | None = None) -> None:
             "the whole planner": bb.DeepValueIteration(horizon=rounds),
             "no context stream": bb.DeepValueIteration(horizon=rounds, context_stream=False),
             "no online phase": bb.DeepValueIteration(horizon=rounds, online=False),
-            "untrained": bb.DeepValueIteration(horizon=rounds, online=False, pretrain_steps=0),
+            **{
+                f"untrained, seed {seed}": bb.DeepValueIteration(
+                    horizon=rounds, online=False, pretrain_steps=0, seed=seed
+                )
+                for seed in range(1 if options.quick else 3)
+            },
             "zeroed": Zeroed(horizon=rounds, online=False),
         }
         result = bb.simulate(env, env.model, planners, rounds=rounds, runs=runs, seed=options.seed)
         whole, *ablated = result.regret.values[..., -1]
         # All planners meet the same instances, so the differences are paired.
         columns[f"{task}, {runs} runs"] = [common.estimate(whole), *(common.estimate(each - whole) for each in ablated)]
-    names = [name if index == 0 else f"added by: {name}" for index, name in enumerate(planners)]
+    names = [name if index == 0 else f"{name}: added" for index, name in enumerate(planners)]
     common.write_table(
         options.out, "logistic_ablations", ["regret", *columns], zip(names, *columns.values(), strict=True)
     )

@@ -65,6 +65,6 @@ def test_one_pretraining_serves_every_model_and_horizon(monkeypatch):
 
 
 def test_online_training_that_diverges_is_an_error():
-    agent = bb.Agent(ENV.model, bb.DeepValueIteration(online_rate=1e38), seed=0)
+    agent = bb.Agent(ENV.model, bb.DeepValueIteration(online_rate=1e4), seed=0)
     with pytest.raises(ValueError, match=r"diverged.*online_rate"):
         play(agent, 50)

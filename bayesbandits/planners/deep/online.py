@@ -16,6 +16,8 @@ from bayesbandits.planners.deep.training import adam, loss_and_square
 
 # Losses are averaged between successive powers of two of the outcomes seen, so a fixed record covers any run.
 STRETCHES = 40
+# Healthy weights are of order one. Past this they have diverged, although saturated units may keep outputs finite.
+_LARGEST_WEIGHT = 1e3
 
 
 class Learner(NamedTuple):
@@ -54,7 +56,10 @@ class OnlinePhase:
         key: PRNGKeyArray,
         residuals: Callable[[Learner, Float[Array, "batch columns"], PRNGKeyArray], Array],
     ) -> Float[Array, " packed"]:
-        """One step of Adam on rows drawn from the replay, which has been given `stored` rows."""
+        """One step of Adam on rows drawn from the replay, which has been given `stored` rows.
+
+        Weights that diverge become NaN, so that the next round fails and does not play on with them.
+        """
         learner, filled = self.unpack(packed), jnp.minimum(stored, len(replay))
         if self.reads_context:
             contexts, used = replay[:, : self.width], jnp.arange(len(replay))[:, None] < filled
@@ -67,9 +72,11 @@ class OnlinePhase:
             lambda weights: loss_and_square(residuals(learner._replace(weights=weights), rows, rest)), has_aux=True
         )(learner.weights)
         change, moments = adam(self.learning_rate).update(gradient, learner.moments)
-        stretch = jnp.minimum(jnp.frexp(stored.astype(float))[1] - 1, STRETCHES - 1)
-        totals = learner.totals.at[stretch].add(jnp.array([loss, square, 1], jnp.float32))
+        # A mask, because a scatter would stop the live round from compiling into one kernel.
+        stretch = stored >> np.arange(STRETCHES)[:, None] == 1
+        totals = learner.totals + jnp.where(stretch, jnp.array([loss, square, 1], jnp.float32), 0)
         weights = jnp.asarray(optax.apply_updates(learner.weights, change))
+        weights = jnp.where(jnp.max(jnp.abs(weights)) < _LARGEST_WEIGHT, weights, jnp.nan)
         return ravel_pytree(learner._replace(weights=weights, moments=moments, totals=totals))[0]
 
     def _blank(self) -> Learner:

@@ -65,7 +65,8 @@ class DeepValueIteration(HorizonPlanner):
 
     Attributes:
         horizon: the number of decisions left, if it is known.
-        discount: the weight of the next decision against this one, in place of a horizon.
+        discount: the weight of the next decision against this one, in place of a horizon. With neither, it plans
+            for 2,000 decisions, or for half as many as it has made once that is more.
         form: `"per_arm"` values each arm against a common price, in units that no model changes. `"pooled"` is
             the paper's one value of all arms' Beta counts; see `paper`.
         embedding: the size of an arm's embedding, and of the context's.
@@ -102,6 +103,8 @@ class DeepValueIteration(HorizonPlanner):
     seed: int = 0
 
     randomised = False
+    # Planning for too long a run costs only its logarithm, while too short a one can lose the best arm for good.
+    least_rounds = 2000
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -129,6 +132,11 @@ class DeepValueIteration(HorizonPlanner):
         sizes = {"embedding": 32, "hidden": 64, "fusion": 32, "batch": 32, "online_batch": 32, "replay": 1000}
         training = {"pretrain_steps": 500, "learning_rate": 0.001, "online_rate": 0.001, "warm_up": 100}
         return cls(**{"form": "pooled", "discount": 0.98, **sizes, **training, **changes})  # type: ignore[arg-type]
+
+    def rounds_left(self, made: Array | int) -> Float[Array, ""]:
+        """With no horizon or discount: `least_rounds`, or half the decisions made once that is more."""
+        open_ended = self.horizon is None and self.discount is None
+        return super().rounds_left(made // 2 if open_ended else made)
 
     def solve(self, belief: Belief, width: int, progress: bool) -> Plan:
         """Pre-train the network, unless this process has already."""
@@ -165,7 +173,8 @@ class DeepValueIteration(HorizonPlanner):
             return state
         made, stored, due = state.counts
         keep, train = jax.random.split(make_key(self.seed))
-        row = form.transition(outlook, arm, outcome, jax.random.fold_in(keep, stored)).astype(jnp.float32)
+        row = form.transition(outlook, arm, outcome, jax.random.fold_in(keep, stored))
+        row = jnp.clip(row, -1e30, 1e30).astype(jnp.float32)
         replay, stored = jax.lax.dynamic_update_index_in_dim(state.replay, row, stored % self.replay, 0), stored + 1
 
         def residuals(learner: Learner, rows: Array, key: PRNGKeyArray) -> Array:

@@ -86,7 +86,7 @@ class PooledForm(ValueForm):
         return jnp.ones((belief.n_arms, 2))
 
     def count(self, tally: Counts, arm: Array, outcome: Array) -> Counts:
-        return tally.at[arm].add(jnp.stack([outcome, 1 - outcome]))
+        return tally + (jnp.arange(len(tally)) == arm)[:, None] * jnp.stack([outcome, 1 - outcome])
 
     def _backups(self, networks: Networks, counts: Counts, available: Array, context: Array) -> PerArm:
         embeddings, arms = networks.base.embed(counts), BetaArm(*counts.T)
