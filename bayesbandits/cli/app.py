@@ -167,7 +167,8 @@ def decisions(state: State, model: OwnModel = None, planner: OwnPlanner = None, 
     from bayesbandits.cli import states
 
     with states.opened(state, Declared(model, planner)) as agent:
-        output.table(agent.decisions().to_dict("list"), format)
+        names = dict(zip(agent.model.schema.names, states.context_names(agent), strict=True))
+        output.table(agent.decisions().rename(columns=names).to_dict("list"), format)
 
 
 @app.command()

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from bayesbandits.agent.agent import Agent
+from bayesbandits.agent.desk import RefusedOutcome
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
 from bayesbandits.logs.chunks import Chunk, positions
 from bayesbandits.logs.spelling import Spelling, loosely, tidy
-from bayesbandits.tables import cells
+from bayesbandits.tables import BadCell, cells
 
 
 def choose(
@@ -28,7 +29,7 @@ def choose(
             chunks = list(source.chunks(names))
     else:
         chunks = [_typed(pairs, names, count, spelling)] if names else []
-    contexts = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
+    contexts: Any = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
     if contexts is None:
         return {"id": [], "arm": [], "propensity": []}
     for column in agent.model.schema.columns:
@@ -53,7 +54,10 @@ def observe(agent: Agent, id_or_path: str, outcome: str | None, reading: Reading
     outcomes = inputs.joined([chunk.numbers(name) for chunk in chunks])
     if ids:
         with inputs.located(chunks, np.arange(len(ids)), outcome=name):
-            agent.observe(ids, outcomes)
+            try:
+                agent.observe(ids, outcomes)
+            except RefusedOutcome as error:
+                raise BadCell(error.row, "id", str(error).removeprefix(f"row {error.row}: ")) from None
     return len(ids)
 
 

@@ -29,18 +29,23 @@ def fit(
     """Learn from the log, store the agent, and print what was used."""
     if not state.absolute().parent.is_dir() or state.is_dir():
         raise ValueError(f"{state} cannot be written; pass --state a file in a folder that exists")
+    if state.exists() and Path(path).exists() and state.samefile(path):
+        raise ValueError(f"--state is the log {path} itself; pass another file")
     with contextlib.ExitStack() as stack:
         client: Any = scheduler and stack.enter_context(require("distributed", "dask", "--scheduler").Client(scheduler))
         log = dataclasses.replace(stack.enter_context(opened_log(path, roles, reading, declared)), client=client)
         if update:
-            agent = stack.enter_context(states.opened(state, declared))
-            log = for_agent(log, agent)
+            agent = stack.enter_context(states.opened(state, declared, may_switch=True))
+            count = learn_from_log(agent, for_agent(log, agent))
         else:
             agent = new_agent(log, declared)
-        count = learn_from_log(agent, log)
-        if not update:
-            agent.save(state, overwrite=overwrite)
-        print(f"Learned from {output.counted(count, 'row')}.", *described(agent), sep="\n")
+            count = learn_from_log(agent, log)
+            try:
+                agent.save(state, overwrite=overwrite)
+            except ValueError as error:
+                raise ValueError(str(error).replace("overwrite=True", "--overwrite")) from None
+        lines = described(agent, states.built_in_planner(declared))
+    print(f"Learned from {output.counted(count, 'row')}.", *lines, sep="\n")
 
 
 @contextlib.contextmanager
@@ -73,11 +78,16 @@ def for_agent(log: Log, agent: Agent) -> Log:
     return log if log.context_names is not None else dataclasses.replace(log, context_names=states.context_names(agent))
 
 
-def described(agent: Agent) -> list[str]:
+def described(agent: Agent, planner: Any = None) -> list[str]:
     """A line each for the arms, the payoffs, the context and the planner."""
     model, live = agent.model, [at for at, label in enumerate(agent.model.arms.labels) if label is not None]
     levels = [column.levels for column in model.schema.columns] or [None] * model.schema.width
     kinds = ["number" if known is None else output.counted(len(known), "level") for known in levels]
     context = ", ".join(f"{name} ({kind})" for name, kind in zip(states.context_names(agent), kinds, strict=True))
     payoffs = [f"Payoffs: {cells.listed(model.arms.table[live, 1].tolist())}"] if model.arms.has_payoff else []
-    return [f"Arms: {cells.listed(agent.arms)}", *payoffs, f"Context: {context or 'none'}", f"Planner: {agent.planner}"]
+    return [
+        f"Arms: {cells.listed(agent.arms)}",
+        *payoffs,
+        f"Context: {context or 'none'}",
+        f"Planner: {planner or agent.planner}",
+    ]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.figure import Figure
 
 from bayesbandits import __version__
 from bayesbandits.agent.agent import Agent
@@ -42,7 +41,7 @@ def write(agent: Agent, state: Path, out: Path) -> None:
         parameters = list(zip(*posterior.summary(agent).values(), strict=True))
         checks = zip(*(diagnosis[field].values for field in ("check", "status", "finding", "advice")), strict=True)
         with warnings.catch_warnings(action="ignore"):  # about fonts and the choice of plot, which are not the user's
-            arms, fit, sites = map(list, (_arm_pictures(agent), _fit_pictures(data), _site_pictures(data)))
+            arms, fit, sites = map(list, (_arm_pictures(agent), _fit_pictures(data), _site_pictures(agent, data)))
         pages = jinja2.Environment(loader=jinja2.PackageLoader("bayesbandits.cli", "."), autoescape=True)
         page = pages.get_template("report.html").render(
             name=state.name,
@@ -85,9 +84,9 @@ def _fit_pictures(data: Any) -> Iterator[Picture]:
         yield _picture(caption, arviz_plots.distribution_plot(data))
 
 
-def _site_pictures(data: Any) -> Iterator[Picture]:
+def _site_pictures(agent: Agent, data: Any) -> Iterator[Picture]:
     """A forest plot for each site, since sites differ in scale."""
-    for name, site in list(data.posterior.data_vars.items())[:_MOST_SITES]:
+    for name, site in list(posterior.sites(agent, data).items())[:_MOST_SITES]:
         names = element_names(site.isel(chain=0, draw=0))
         draws = site.values.reshape(-1, len(names))
         # The angle ranks as |mean| / sd does, and allows an sd of zero.
@@ -100,7 +99,7 @@ def _site_pictures(data: Any) -> Iterator[Picture]:
         yield picture
 
 
-def _picture(caption: str, figure: Figure) -> Picture:
+def _picture(caption: str, figure: Any) -> Picture:
     svg = io.StringIO()
     # Text stays text, so that the browser's fonts draw labels in any script.
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):

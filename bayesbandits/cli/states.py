@@ -15,15 +15,28 @@ _KEY = "command_line"
 
 
 def load(path: Path, declared: Declared) -> Agent:
-    """A snapshot of the agent."""
-    return Agent.load(path, *_passed_again(path, declared))
+    """A snapshot of the agent, with the built-in planner that `--planner` names, if it names one."""
+    agent = Agent.load(path, *_passed_again(path, declared))
+    if (planner := built_in_planner(declared)) is not None:
+        agent.planner = planner
+    return agent
 
 
 @contextlib.contextmanager
-def opened(path: Path, declared: Declared) -> Iterator[Agent]:
-    """The agent, storing all that it does, and safe beside other processes."""
+def opened(path: Path, declared: Declared, may_switch: bool = False) -> Iterator[Agent]:
+    """The agent, storing all that it does, and safe beside other processes. A switch of planner comes last."""
     with contextlib.closing(Agent.open(path, *_passed_again(path, declared))) as agent:
+        planner = built_in_planner(declared) or agent.planner
+        if planner != agent.planner and not may_switch:
+            raise ValueError(f"the agent in {path} plans with {agent.planner}; change that with fit --update --planner")
         yield agent
+        if planner != agent.planner:
+            agent.planner = planner
+
+
+def built_in_planner(declared: Declared) -> Any:
+    """The planner that `--planner` names, unless that is a custom one."""
+    return None if declaring.is_custom(declared.planner) else declaring.planner(declared.planner)
 
 
 def remember(agent: Agent, declared: Declared, log: Log) -> None:
@@ -61,4 +74,4 @@ def _passed_again(path: Path, declared: Declared) -> tuple[Any, Any]:
     if declared.model is not None and not declaring.is_custom(declared.model):
         raise ValueError(f"the agent in {path} has its own model; pass --model only for a custom one, as FILE.py:NAME")
     model = declared.model and declaring.stored_model(declared.model, notes if "arms" in notes else None)
-    return model, declaring.planner(declared.planner)
+    return model, declaring.planner(declared.planner) if declaring.is_custom(declared.planner) else None

@@ -221,4 +221,4 @@ def _outline_of_part(packed: bytes, size: int, part: Part) -> _Outline:
 
 
 def _evidence_of_part(packed: bytes, leaves: list[np.ndarray], part: Part) -> _Sum:
-    return _Sum.of(_rows_of_part(packed, part), jax.tree.structure(_unpacked(packed)[2]).unflatten(leaves))
+    return _Sum.of(_rows_of_part(packed, part), jax.tree.unflatten(jax.tree.structure(_unpacked(packed)[2]), leaves))

@@ -172,7 +172,7 @@ class Layout:
         """All those columns."""
         return [self.arm, self.outcome, *self.context]
 
-    def cells(self, chunk: Chunk, model: BaseModel) -> tuple[Any, np.ndarray, np.ndarray]:
+    def cells(self, chunk: Chunk, model: BaseModel) -> tuple[Any, Any, np.ndarray]:
         """A chunk's contexts, arms and outcomes, as `Agent.update` takes them."""
         as_numbers = model.any_number and model.arms.numeric
         arms = chunk.numbers(self.arm) if as_numbers else chunk.labels(self.arm, model.arms.labels)

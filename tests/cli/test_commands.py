@@ -117,19 +117,22 @@ def test_choose_and_observe(cli, fitted, monkeypatch):
     lines = "id,click\n" + "".join(f"{row['id']},0\n" for row in chosen.rows)
     Path("outcomes.csv").write_text(lines[:-2] + "2\n")
     assert "line 5" in cli("observe agent.db outcomes.csv").err
+    Path("outcomes.csv").write_text(f"{lines}{one['id']},1\n")
+    assert "line 6 (data row 5), column 'id'" in cli("observe agent.db outcomes.csv").err
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     assert cli("observe agent.db -").out == "Learned from 4 outcomes.\n"
     assert bb.Agent.load("agent.db").history.count == 1005
 
     # The ledger is a log in its turn, and its labels come back as they were typed.
     Path("ledger.csv").write_text(cli("decisions agent.db").out)
-    assert cli("fit ledger.csv --arm arm --outcome outcome --state agent.db --update").code == 0
+    assert cli("fit ledger.csv --arm arm --outcome outcome --state agent.db --update --planner ucb").code == 0
+    assert "plans with UCB" in cli("choose agent.db visits.csv --planner thompson").err
     ledger = bb.read_log("ledger.csv", "arm", "outcome")
     assert set(ledger.arms) <= set(LABELS)
     assert set(ledger.context.names) == {"age", "<i>device"}
     assert bb.Agent.load("agent.db").history.count == 1010
 
-    assert "overwrite" in cli(FIT).err
+    assert "--overwrite" in cli(FIT).err
     assert cli(FIT, "--overwrite").code == 0
 
 
@@ -252,3 +255,5 @@ def test_the_open_bandit_dataset_has_too_few_clicks_to_tell(cli, data_dir):
     for row in result.rows:
         assert float(row["gain_lower"]) < 0 < float(row["gain_upper"])
         assert float(row["upper"]) > 2 * float(row["lower"])
+    assert "cannot tell that from" in result.err
+    assert "only 26 rewards other than 0 in 5,000 rows" in result.err

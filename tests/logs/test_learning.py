@@ -10,6 +10,7 @@ from scipy.special import expit
 
 import bayesbandits as bb
 from bayesbandits.beliefs import history
+from bayesbandits.cli.app import run
 from bayesbandits.logs import csv_files
 from bayesbandits.logs.learning import learn_from_log
 from bayesbandits.logs.reader import read_log
@@ -51,12 +52,12 @@ def models(frame):
     }
 
 
-def assert_as_in_memory(agent, frame, outcome):
+def assert_as_in_memory(agent, frame, outcome, rtol=0.01):
     whole = bb.Agent(agent.model)
     whole.update(frame, frame["arm"], frame[outcome])
     found, expected = agent.predict(CONTEXT), whole.predict(CONTEXT)
     np.testing.assert_allclose((found["mean"] - expected["mean"]) / expected["sd"], 0, atol=0.02)
-    np.testing.assert_allclose(found["sd"], expected["sd"], rtol=0.01)
+    np.testing.assert_allclose(found["sd"], expected["sd"], rtol=rtol)
     assert agent.history.count == len(frame)
 
 
@@ -67,9 +68,10 @@ def test_a_log_longer_than_the_window_is_learned_as_if_in_memory(frame, models, 
     assert learn_from_log(agent, read_log(tmp_path / "log.csv", "arm", name)) == ROWS
     assert_as_in_memory(agent, frame, name)
     np.testing.assert_allclose(agent.history.rows.outcome[-500:], frame[name][-500:])
-    # The window and the folded rows add up to the whole again when the belief is refitted.
+    # The window and the folded rows add up to the whole again when the belief is refitted. The folded rows keep
+    # the curvature that they had at the earlier mode.
     agent.update(frame[::8], frame["arm"][::8], frame[name][::8])
-    assert_as_in_memory(agent, pd.concat([frame, frame[::8]]), name)
+    assert_as_in_memory(agent, pd.concat([frame, frame[::8]]), name, rtol=0.03)
 
 
 def test_summed_statistics_give_the_closed_form(frame, folder):
@@ -128,10 +130,12 @@ def test_a_cluster_survives_the_loss_of_a_worker(frame, folder, models, tmp_path
         assert_as_in_memory(agent, frame, "logistic")
         assert (tmp_path / "visit1").read_text() != (tmp_path / "visit2").read_text()
 
-        log = read_log(folder, "arm", "linear", ["age", "device"], client=client)
-        assert (log.arms, log.count) == (["a", "b", "c"], ROWS)
-        agent = bb.Agent(models["linear"])
-        learn_from_log(agent, log)
-        assert_as_in_memory(agent, frame, "linear")
         with pytest.raises(ValueError, match=r"parquet, row 1, column 'linear'"):
-            learn_from_log(bb.Agent(models["logistic"]), log)
+            learn_from_log(agent, read_log(folder, "arm", "linear", client=client))
+
+        options = f"--arm arm --outcome logistic --model bernoulli --scheduler {cluster.scheduler_address}"
+        with pytest.raises(SystemExit, match="0"):
+            run(["fit", str(folder), "--state", str(tmp_path / "agent.db"), *options.split()])
+        counts = frame.groupby("arm")["logistic"].agg(["sum", "size"])
+        found = bb.Agent.load(tmp_path / "agent.db").predict()["mean"]
+        np.testing.assert_allclose(found, (counts["sum"] + 1) / (counts["size"] + 2), rtol=1e-12)
