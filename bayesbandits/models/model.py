@@ -177,7 +177,6 @@ class Model(BaseModel):
         numbers = np.asarray(_probe(self._engine, self.arms.table, contexts))
         return {
             "sites": sites,
-            "method": self.method,
             "densities": np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist(),
         }
 
