@@ -1,6 +1,6 @@
 """Every planner at its defaults on every benchmark: the mean regret and its standard error.
 
-Planners that take a horizon are told the length of the run. A dash marks a pair that the planner refuses.
+Unless --horizon is given, no planner knows the length of the run. A dash marks a pair that the planner refuses.
 """
 
 import sys
@@ -21,14 +21,14 @@ class Benchmark(NamedTuple):
 
 
 BENCHMARKS = {
-    "pricing": Benchmark("Seat pricing, paper's", bb.envs.seat_pricing, 500, 2500),
-    "pricing-random": Benchmark("Seat pricing, random", lambda: bb.envs.seat_pricing("random"), 500, 2500),
-    "logistic": Benchmark("Logistic, paper's", bb.envs.logistic, 5000, 100),
-    "logistic-random": Benchmark("Logistic, random", lambda: bb.envs.logistic("random"), 5000, 100),
-    "logistic-per-arm": Benchmark("Logistic, slope per arm", lambda: bb.envs.logistic("random", False), 5000, 20),
-    "unit-ball": Benchmark("Unit ball, linear", bb.envs.unit_ball, 500, 200),
-    "bernoulli": Benchmark("Ten Bernoulli arms", lambda: bb.envs.from_model(bb.models.bernoulli(10)), 100, 2500),
-    "iris": Benchmark("Iris", bb.envs.iris, 2000, 50),
+    "pricing": Benchmark("Seat pricing, paper's", bb.envs.seat_pricing, 500, 1024),
+    "pricing-random": Benchmark("Seat pricing, random", lambda: bb.envs.seat_pricing("random"), 500, 1024),
+    "logistic": Benchmark("Logistic, paper's", bb.envs.logistic, 5000, 64),
+    "logistic-random": Benchmark("Logistic, random", lambda: bb.envs.logistic("random"), 5000, 64),
+    "logistic-per-arm": Benchmark("Logistic, slope per arm", lambda: bb.envs.logistic("random", False), 5000, 8),
+    "unit-ball": Benchmark("Unit ball, linear", bb.envs.unit_ball, 500, 128),
+    "bernoulli": Benchmark("Ten Bernoulli arms", lambda: bb.envs.from_model(bb.models.bernoulli(10)), 100, 1024),
+    "iris": Benchmark("Iris", bb.envs.iris, 1000, 64),
 }
 
 
@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(BENCHMARKS), default=list(BENCHMARKS))
     parser.add_argument("--planners", nargs="+", choices=common.PLANNERS, default=common.PLANNERS)
-    parser.add_argument("--open-ended", action="store_true", help="tell no planner the length of the run")
+    parser.add_argument("--horizon", action="store_true", help="tell the planners that can use it the run's length")
     args = parser.parse_args(argv)
     rows, ratios = [], []
     for name in args.only:
@@ -52,12 +52,12 @@ def main(argv: list[str] | None = None) -> None:
         print(*rows[-1], sep=" | ", file=sys.stderr)
     for title, summary in [("geometric mean", np.prod(ratios, 0) ** (1 / len(ratios))), ("worst", np.max(ratios, 0))]:
         rows.append([f"Ratio to the best: {title}", "", *("–" if np.isnan(x) else f"{x:.2f}" for x in summary)])
-    name = "planners_open_ended" if args.open_ended else "planners"
+    name = "planners_with_horizon" if args.horizon else "planners"
     common.write_table(args.out, name, ["regret", "runs × rounds", *args.planners], rows)
 
 
 def _final_regrets(env: bb.Env, name: str, rounds: int, runs: int, args: Any) -> np.ndarray | None:
-    planner = common.planner_for(name, env, None if args.open_ended else rounds)
+    planner = common.planner_for(name, env, rounds if args.horizon else None)
     if common.refusal(env.model, planner):
         return None
     return bb.simulate(env, env.model, planner, rounds, runs, args.seed).regret.values[0, :, -1]
