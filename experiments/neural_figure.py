@@ -7,13 +7,13 @@ import bayesbandits as bb
 from experiments import common
 
 ROUNDS = 5000
-# The paper states neither α nor ν. This is the quadratic task's noise sd, since its equations assume an sd of 1.
-EXPLORATION = 0.1
+# The paper states neither α nor ν. Its equations assume noise of sd 1, so we take each task's largest noise sd.
+EXPLORATION = {"quadratic": 0.1, "Iris": 0.5}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args(argv)
     rounds, runs = (40, 2) if args.quick else (ROUNDS, args.runs)
     tasks = {"quadratic": (bb.envs.unit_ball("quadratic"), "normal"), "Iris": (bb.envs.iris(), "binary")}
@@ -30,8 +30,8 @@ def main(argv: list[str] | None = None) -> None:
         planners = {
             "LinUCB": (linear, bb.UCB()),
             "LinTS": (linear, bb.Thompson()),
-            "NeuralUCB, paper's form": (paper, bb.UCB(EXPLORATION)),
-            "NeuralTS, paper's form": (paper, bb.Thompson(EXPLORATION)),
+            "NeuralUCB, paper's form": (paper, bb.UCB(EXPLORATION[name])),
+            "NeuralTS, paper's form": (paper, bb.Thompson(EXPLORATION[name])),
             "NeuralUCB, default": (default, bb.UCB()),
             "NeuralTS, default": (default, bb.Thompson()),
         }

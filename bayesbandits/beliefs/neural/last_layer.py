@@ -21,7 +21,7 @@ _BATCH = 32
 _ADAM = optax.scale_by_adam(0.9, 0.99, 1e-4)
 # The number of rows after which training starts to slow down.
 _EARLY_ROWS = 300
-_DECAY, _GROUP_LASSO = 0.8, 2.5
+_DECAY, _GROUP_LASSO = 1.2, 1.5
 # Hidden layers decay toward this share of their initial weights: at zero a network has no gradient to recover by.
 _ANCHOR = 0.5
 # No weight of a network that still learns comes near this.
@@ -50,7 +50,7 @@ class LastLayerBelief(NeuralBelief):
 
     @property
     def exploration(self) -> tuple[float, float]:
-        return 1.25, 0.5
+        return 1.25, 0.4
 
     @property
     def healthy(self) -> Bool[Array, ""]:
@@ -76,21 +76,24 @@ class LastLayerBelief(NeuralBelief):
         return self.settings.regularisation * noise * caution / (self.tally.arms * (rows + 500))
 
     def _trained(self) -> Learner:
-        settings, rows = self.settings, self.replay.span
+        settings, network, rows = self.settings, self.settings.network, self.replay.span
         key, slowing = jax.random.fold_in(make_key(settings.seed), self.replay.count), 1 + rows / _EARLY_ROWS
         schedule = settings.learning_rate / slowing**0.6, 1 / (1 + rows / 50), self._penalty
         rate, averaging, penalty = (number.astype(jnp.float32) for number in schedule)
+        # A head sees one row in K, so it takes longer steps.
+        haste = jnp.sqrt(jnp.minimum(1.0 if network.shared else self.tally.arms, 36)).astype(jnp.float32)
+        in_heads = network.owned_by(np.ones(network.heads, bool))
 
         def step(index: Array, learner: Learner) -> Learner:
             batch = self.replay.draw(jax.random.fold_in(key, index), _BATCH, with_newest=index == 0)
             inputs, head = self._inputs(batch.raw), self._head(batch.arm)
-            output, pull_back = jax.vjp(lambda weights: settings.network.scores(weights, inputs, head), learner.weights)
+            output, pull_back = jax.vjp(lambda weights: network.scores(weights, inputs, head), learner.weights)
             shares = batch.weight / jnp.maximum(batch.weight.sum(), 1e-300)
             residual = settings.likelihood.residual(self.tally, output, batch.outcome)
             (gradient,) = pull_back((shares * residual).astype(jnp.float32))
-            gradient += penalty * _penalty_gradient(settings.network, learner.weights)
+            gradient += penalty * _penalty_gradient(network, learner.weights)
             direction, adam = _ADAM.update(gradient, learner.adam)
-            weights = learner.weights - rate * _relative_rates(settings.network) * direction
+            weights = learner.weights - rate * jnp.where(in_heads, haste, 1) * _relative_rates(network) * direction
             return Learner(weights, optax.incremental_update(weights, learner.average, averaging), adam)
 
         # More steps early on, when each row changes much. The fraction is rounded at random.

@@ -14,7 +14,7 @@ from bayesbandits.numerics import normal_quadrature
 # How far below its origin a logit can fall. An arm that is written off any further never gets another chance.
 _FLOOR = 4.0
 # Overconfidence is judged as if this many more rows had shown none, and is excused by this much skill.
-_BENEFIT_OF_DOUBT, _CLEAR_SKILL = 400, 0.2
+_BENEFIT_OF_DOUBT, _CLEAR_SKILL = 500, 0.1
 
 
 class Tally(NamedTuple):

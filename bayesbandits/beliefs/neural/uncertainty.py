@@ -28,8 +28,13 @@ def observe(roots: Roots, block: Array, gradient: Float[Array, " size"], precisi
 
 def forget(roots: Roots, factor: Array, prior_precision: float) -> Roots:
     """Move every P to factor · P + (1 − factor) · λ I, which is S⁻ᵀ (factor · I + (1 − factor) λ Sᵀ S) S⁻¹."""
-    inner = factor * jnp.eye(roots.shape[-1]) + (1 - factor) * prior_precision * roots.mT @ roots
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(inner), roots.mT, lower=True).mT
+
+    def one(root: Array) -> Array:
+        inner = factor * jnp.eye(len(root)) + (1 - factor) * prior_precision * root.T @ root
+        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(inner), root.T, lower=True).T
+
+    # One block at a time: batched LAPACK calls from several threads can deadlock XLA's pool.
+    return jax.lax.map(one, roots)
 
 
 def reset(roots: Roots, which: Array, prior_precision: float) -> Roots:
