@@ -35,6 +35,8 @@ def methods(env: Any, rounds: int) -> dict[str, dict[str, Any]]:
     """The methods, in groups: ours, the paper's as its notebook ran them, and its baselines given a fair chance."""
     chain, payoff = (env.contexts, env.transition), tuple(map(float, env.arms.labels))
     revenue = bb.models.linear(env.arms.labels, context=1, payoff=payoff)
+    # One binary column allows one split, so these are the same trees as the notebook's of depth 5.
+    trees = baselines.TreeUCB(payoff=payoff, capacity=rounds, depth=1, bins=2)
     return {
         "ours": {
             "Lookahead": bb.Lookahead(horizon=rounds),
@@ -46,14 +48,14 @@ def methods(env: Any, rounds: int) -> dict[str, dict[str, Any]]:
             "CVI (paper)": bb.ValueIteration.paper(*chain),
             "LinUCB (notebook)": baselines.LinUCB(payoff=payoff, features="index"),
             "LinTS (notebook)": baselines.LinTS(payoff=payoff, features="index"),
-            "Tree-UCB (notebook)": baselines.TreeUCB(payoff=payoff, capacity=rounds),
+            "Tree-UCB (notebook)": trees,
             "ε-greedy": baselines.ContextualEpsilonGreedy(payoff=payoff),
         },
         "fair": {
             "contextual Thompson": baselines.ContextualThompson(payoff=payoff),
             "LinUCB (a line per price)": (revenue, bb.UCB()),
             "LinTS (a line per price)": (revenue, bb.Thompson()),
-            "Tree-UCB (bonus to scale)": baselines.TreeUCB(payoff=payoff, capacity=rounds, alpha=_NOISE_SD),
+            "Tree-UCB (bonus to scale)": dataclasses.replace(trees, alpha=_NOISE_SD),
         },
     }
 

@@ -78,7 +78,7 @@ def checked_kernel(transition: Any, count: int) -> tuple[tuple[float, ...], ...]
     return tuple(map(tuple, kernel.tolist()))
 
 
-def matches(contexts: Float[np.ndarray, "contexts width"], context: Context) -> Bool[Array, " contexts"]:
+def matches(contexts: Float[np.ndarray, "contexts width"], context: Context | np.ndarray) -> Bool[Array, " contexts"]:
     """Which listed context this is, allowing for float32. It takes NumPy arrays as well as traced ones."""
     rows = context if context.ndim == 2 else context[None]
     return (abs(rows - contexts[:, None]) <= 1e-6 * abs(contexts[:, None]) + 1e-9).all((1, 2))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.planners.gaps import TINY, Gaps, gaps_to_leader
@@ -12,7 +12,7 @@ from bayesbandits.planners.gaps import TINY, Gaps, gaps_to_leader
 _NEGLIGIBLE = 1e-3  # a direction's sd, beside the largest
 
 
-def gaps_everywhere(belief: Belief, contexts: Array, available: Bool[Array, " arms"]) -> Gaps:
+def gaps_everywhere(belief: Belief, contexts: Array, available: np.ndarray) -> Gaps:
     """The gaps in each context, stacked."""
     return jax.vmap(lambda context: gaps_to_leader(belief, context, jnp.asarray(available)))(contexts)
 

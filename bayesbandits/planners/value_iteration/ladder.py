@@ -146,13 +146,13 @@ def solve_ladder(problem: Problem) -> Ladder:
 
     scale_free = directions.can_all_tie
     unit = jax.jit(_units, static_argnums=1)(gaps, scale_free)
-    axes = Axes(problem.contexts, directions.projection.reshape(-1, count, arms), gaps.mean, unit, shares)
+    axes = problem.contexts, directions.projection.reshape(-1, count, arms), gaps.mean, unit, shares
     return Ladder(
         live=problem.live,
         discount=settings.gamma,
         values=jnp.asarray(np.concatenate(values[::-1], 1).T),
         policy=jnp.asarray(np.concatenate(policy[::-1], 1).T),
-        axes=jax.tree.map(jnp.asarray, axes),
+        axes=Axes._make(map(jnp.asarray, axes)),
         grid=grid,
         rungs=rungs,
         coordinates=tuple((*divmod(int(pair), arms), float(directions.origin[pair])) for pair in directions.chosen),

@@ -1,7 +1,6 @@
 """`ValueIteration`: its settings, the context kernel that it learns, and the choice of table."""
 
 import dataclasses
-import numbers
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -76,7 +75,7 @@ class ValueIteration(Settings):
         for name, least in [("points", 2), ("max_count", 1), ("sweeps", 1)]:
             number = getattr(self, name)
             if (number is not None or name == "sweeps") and not (
-                isinstance(number, numbers.Integral) and number >= least
+                isinstance(number, int | np.integer) and number >= least
             ):
                 raise ValueError(f"{name} is {number!r}; pass a whole number from {least}")
             object.__setattr__(self, name, number and int(number))

@@ -46,7 +46,12 @@ class Problem(NamedTuple):
 
     def shown(self, sweeps: Sequence[T]) -> Iterable[T]:
         """The sweeps, behind a progress bar if one was asked for."""
-        return track(sweeps, "Value iteration", console=Console(stderr=True), transient=True, disable=not self.progress)
+        console = Console(stderr=True)
+        return (
+            track(sweeps, "Value iteration", console=console, transient=console.is_terminal)
+            if self.progress
+            else sweeps
+        )
 
 
 class Step(NamedTuple):
