@@ -212,7 +212,7 @@ def _reference_table(out: Path, data: Path, names: Sequence[str], draws: int) ->
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = common.parser(__doc__, data=True).parse_args(argv)
-    _calibration_table(args.out, 10 if args.quick else 500, args.seed)
+    _calibration_table(args.out, 10 if args.quick else 300, args.seed)
     if args.data:
         names = list(REFERENCES)[: 1 if args.quick else None]
         _reference_table(args.out, args.data, names, 200 if args.quick else 2000)

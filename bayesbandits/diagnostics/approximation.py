@@ -23,6 +23,7 @@ from bayesbandits.diagnostics.rewards import (
     Contexts,
     affordable_draws,
     count_parameters,
+    posterior_draws,
     rewards_from_sites,
     sites_and_rewards,
 )
@@ -61,9 +62,8 @@ def check_approximation(
         history = History(model.prior(), model.schema.width)
         belief = history.learn(model.prior(), rows)
         scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
-    keys = jax.random.split(key, _BATCHES if len(rows.arm) <= _MOST_ROWS_FOR_ALL_BATCHES else 1)
-    batches = [model.posterior_draws(belief, key, affordable_draws(model), history) for key in keys]
-    values, log_density = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    count = affordable_draws(model) * (_BATCHES if len(rows.arm) <= _MOST_ROWS_FOR_ALL_BATCHES else 1)
+    values, log_density = posterior_draws(model, belief, history, key, count)
     log_joint = np.asarray(_log_prior(Traced.of(model.given(belief)), outcomes.latent_only(model, values)))
     ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
     weights, k = _importance_weights(ratios)

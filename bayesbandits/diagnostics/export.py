@@ -23,6 +23,7 @@ from bayesbandits.numerics import in_float64, make_key
 _ROW_GROUPS = ("log_likelihood", "posterior_predictive", "prior_predictive", "observed_data", "constant_data")
 GROUPS = ("posterior", "prior", *_ROW_GROUPS)
 DEFAULT_ROWS = 2000
+_MAX_DEFAULT_NUMBERS = 10_000_000  # in the prior group
 _MAX_NUMBERS = 250_000_000  # 2 GB for one group
 
 
@@ -51,7 +52,8 @@ def to_arviz(
         context: Adds each arm's `expected_reward` to the posterior, at one round's context or at each of many.
             A model without a context has it always, and a neural model has it at recent contexts.
         groups: The groups wanted beside `posterior`, from `prior`, `log_likelihood`, `posterior_predictive`,
-            `prior_predictive`, `observed_data` and `constant_data`, or `"all"`. By default all that exist.
+            `prior_predictive`, `observed_data` and `constant_data`, or `"all"`. By default all that exist,
+            less the prior's two if they would take more than 80 MB.
         max_rows: The most rows for the groups that grow with them, sampled from all over the history. By default
             2,000, or every row in memory when `groups` is given. Equally long histories give the same sample.
         chains: The number of chains.
@@ -109,6 +111,8 @@ class _Export:
         """The groups to build beside the posterior. One that is asked for by name must exist."""
         asked = groups is not None and groups != "all"
         names = ([groups] if isinstance(groups, str) else list(groups or ())) if asked else GROUPS
+        if groups is None and self.draws * rewards.count_parameters(self.model) > _MAX_DEFAULT_NUMBERS:
+            names = [name for name in names if not name.startswith("prior")]
         wanted = []
         for name in names:
             reason = self._missing(name)
@@ -220,25 +224,26 @@ class _Export:
         model = self._numpyro_model
         if self.method == "nuts":
             return self._nuts[0] | jax.vmap(model.derived)(self._nuts[0])
-        return model.posterior_draws(self.belief, self._key("posterior"), self.draws, self.history).values
+        return rewards.posterior_draws(model, self.belief, self.history, self._key("posterior"), self.draws).values
 
     @functools.cached_property
     def _nuts(self) -> tuple[Values, dict[str, np.ndarray]]:
         model = self._numpyro_model
-        guide = model.posterior_draws(self.belief, self._key("posterior"), rewards.DRAWS, self.history).values
+        guide = rewards.posterior_draws(model, self.belief, self.history, self._key("posterior"), rewards.DRAWS).values
         return nuts.run_nuts(
             model.given(self.belief), guide, self.window, self._key("nuts"), self.draws // self.chains, self.chains
         )
 
     @functools.cached_property
     def _prior_values(self) -> Values:
-        return self._numpyro_model.given(self.belief).prior_draws(self._key("prior"), self.draws)
+        model = self._numpyro_model.given(self.belief)
+        return rewards.drawn(model.prior_draws, model, self._key("prior"), self.draws)
 
     @functools.cached_property
     def _prior_problem(self) -> str | None:
         """Why the prior cannot be drawn from. Nothing is drawn yet, since the size may still be refused."""
         try:
-            jax.eval_shape(lambda key: self._numpyro_model.prior_draws(key, self.draws), self._key("prior"))
+            jax.eval_shape(lambda key: self._numpyro_model.prior_draws(key, 1), self._key("prior"))
         except ValueError as error:
             return str(error)
         return None

@@ -37,13 +37,19 @@ def site_dataset(model: Model, values: Mapping[str, Any], leading: tuple[str, ..
     variables, coords = {}, {}
     for name, site in model.sites.items():
         dims = [variable_name(dim) for dim in site.dims]
-        variables[variable_name(name)] = ((*leading, *dims), site.visible(np.asarray(values[name])))
+        variables[variable_name(name) + "_" * (name in ("chain", "draw", "arm"))] = (
+            (*leading, *dims),
+            site.visible(np.asarray(values[name])),
+        )
         for dim, original, size in zip(dims, site.dims, site.shape, strict=True):
             if dim != "arm":
                 coords[dim] = coordinate(site.coords.get(original, range(size)))
     dataset = xr.Dataset(variables, coords)
     if "arm" in dataset.dims:
-        dataset = dataset.isel(arm=live_arms(model)).assign_coords(arm=arm_coordinate(model))
+        live = live_arms(model)
+        # A slice spares a copy of what may be hundreds of megabytes.
+        dataset = dataset.isel(arm=slice(len(live)) if live[-1] < len(live) else live)
+        dataset = dataset.assign_coords(arm=arm_coordinate(model))
     return dataset
 
 

@@ -1,10 +1,8 @@
 """NumPyro's No-U-Turn sampler on the model's own function and the history's rows."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -23,7 +21,7 @@ from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only
 from bayesbandits.models import densities
 from bayesbandits.models.model import Model
 from bayesbandits.models.tracing import NUMPYRO_LOCK
-from bayesbandits.numerics import in_float64, threefry_key
+from bayesbandits.numerics import threefry_key
 
 MAX_PARAMETERS = 5000
 _WARMUP = 200
@@ -51,9 +49,8 @@ def run_nuts(
     example = jax.tree.map(lambda site: site[0], guide)
     acceptance = _ACCEPTANCE_IN_A_FUNNEL if any((c < 0.95).any() for c in centred.values()) else _ACCEPTANCE
     fixed = example, centred, acceptance, mean, scale, rows, model.arms.table
-    chain = _chain.lower(traced, draws, *fixed, starts[0], keys[0]).compile()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        runs = list(pool.map(in_float64(lambda start, key: jax.device_get(chain(*fixed, start, key))), starts, keys))
+    # One after another: threads that are all inside batched LAPACK calls deadlock in jaxlib.
+    runs = [_chain(traced, draws, *fixed, start, key) for start, key in zip(starts, keys, strict=True)]
     values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *runs)
     if stats["diverging"].any():
         warnings.warn(

@@ -16,6 +16,7 @@ from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
 
 STATISTICS = ("mean", "sd", "lower", "median", "upper")
+_RESERVED = ("round", "statistic", "pulls", "probability_best")
 _QUANTILES = (0.05, 0.5, 0.95)
 
 
@@ -32,7 +33,8 @@ def belief_path(
     The history's window is replayed from the belief held at its start. Under forgetting, rows have today's weights.
     """
     rows = outcomes.counted_rows(history.rows)
-    return _replay(model, history.start, rows, history.count - len(rows.arm), context, points, seed)
+    start = model.prior() if history.folded is None else history.start  # a network keeps no summary of older rows
+    return _replay(model, start, rows, history.count - len(rows.arm), context, points, seed)
 
 
 @in_float64
@@ -82,6 +84,7 @@ def snapshot(
     else:
         values, draws = {}, rewards.rewards_from_belief(model, belief, key, count, contexts)
     sites = rewards.sites_and_rewards(model, values, draws)
+    sites = sites.rename({name: f"{name}_" for name in _RESERVED if name in sites})
     summary = xr.Dataset(
         {name: (("statistic", *site.dims[1:]), _statistics(site.values)) for name, site in sites.items()},
         {"statistic": list(STATISTICS), **sites.coords},

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,15 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.diagnostics.labelled import arm_coordinate, live_arms, site_dataset
 from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only, spread_positions
 from bayesbandits.models.base import BaseModel
+from bayesbandits.models.draws import Draws
 from bayesbandits.models.model import Model
 
+T = TypeVar("T")
 Contexts = Float[np.ndarray, "contexts *arms width"]
 RewardDraws = Float[np.ndarray, "draws contexts live_arms"]
 
@@ -54,7 +58,24 @@ def count_parameters(model: BaseModel) -> int:
 def affordable_draws(model: BaseModel) -> int:
     """`DRAWS`, or as many as fit in memory for a model with very many parameters or arms."""
     size = count_parameters(model) + _TYPICAL_CONTEXTS * len(model.arms)
-    return min(DRAWS, max(200, _NUMBERS_IN_MEMORY // size))
+    return min(DRAWS, max(100, _NUMBERS_IN_MEMORY // size))
+
+
+def drawn(draw: Callable[[PRNGKeyArray, int], T], model: BaseModel, key: PRNGKeyArray, count: int) -> T:
+    """`count` draws as NumPy arrays, made in batches of one size, which bounds the memory and the compiles."""
+    size, whole = affordable_draws(model), None
+    for start in range(0, count, size):
+        batch = draw(jax.random.fold_in(key, start), size)
+        if whole is None:
+            whole = jax.tree.map(lambda part: np.empty((count, *part.shape[1:]), part.dtype), batch)
+        for array, part in zip(jax.tree.leaves(whole), jax.tree.leaves(batch), strict=True):
+            array[start : start + size] = np.asarray(part)[: count - start]
+    return cast(T, whole)
+
+
+def posterior_draws(model: Model, belief: Belief, history: History, key: PRNGKeyArray, count: int) -> Draws:
+    """Any number of draws of the sites, with the hyperparameters integrated over."""
+    return drawn(lambda key, size: model.posterior_draws(belief, key, size, history), model, key, count)
 
 
 def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
