@@ -73,7 +73,7 @@ class Agent:
             available: One list of labels, a list for each row, or a boolean array with a column for each of `arms`.
         """
         with self._access as desk:
-            encoded = np.array(inputs.contexts(desk, contexts))
+            encoded = inputs.contexts(desk, contexts)
             return desk.decide_many(encoded, *desk.roster.offers(available, len(encoded)))
 
     def rank(self, context: Any = None, k: int | None = None, available: Iterable[Any] | None = None) -> list[Decision]:

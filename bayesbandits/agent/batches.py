@@ -14,9 +14,17 @@ from bayesbandits import step
 from bayesbandits.agent.programs import advances, decision_key, estimate_key, same_types
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation
+from bayesbandits.planners.thompson import Thompson
+from bayesbandits.planners.ucb import UCB
 
 _SMALL_CHUNK, _LARGE_CHUNK = 32, 512
 _NUMBERS_PER_CHUNK = 2**21
+# The multiplications behind a batch's exact spreads, and the share of rows that bounds must settle, to be worth trying.
+_WORTH_SCREENING, _LEAST_SETTLED = 2**29, 0.4
+# The scores that move one way with an arm's own spread, so that bounds on that are bounds on them.
+_MONOTONE = (UCB.scores, Thompson.scores)
+
+_bracket = in_float64(jax.jit(lambda belief, fine: belief.bracket(fine), static_argnums=1))
 
 # From the planner, one row's situation, the seed and that row's own values, to a result and the planner's next state.
 _Task = Callable[..., tuple[Any, Any]]
@@ -24,6 +32,16 @@ _Task = Callable[..., tuple[Any, Any]]
 
 def _choose(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
     return step.act(planner, situation, decision_key(seed, number))
+
+
+def _screen(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
+    """The arm that `_choose` would play, if the bounds from a pair of beliefs leave only one; else `NO_ARM`."""
+    key, available = jax.random.split(decision_key(seed, number))[0], situation.available
+    one, other = (planner.scores(situation._replace(belief=belief), key) for belief in situation.belief())  # type: ignore[operator]
+    floor = jnp.max(jnp.where(available, jnp.minimum(one, other), -jnp.inf))
+    rivals = available & ~(jnp.maximum(one, other) < floor - 1e-9 * jnp.abs(floor))
+    sure = (rivals.sum() == 1) & jnp.isfinite(floor)
+    return jnp.where(sure, jnp.sum(rivals * jnp.arange(rivals.size)), step.NO_ARM), situation.state
 
 
 def _propensity(planner: Planner, situation: Situation, seed: Array, number: Array, arm: Array) -> tuple[Any, Any]:
@@ -81,8 +99,35 @@ def _draws(planner: Planner) -> int:
 def choose(planner: Planner, situation: Situation, seed: int, first: int) -> tuple[np.ndarray, Any]:
     """The arms that single decisions numbered from `first` would choose, and the planner's state after them."""
     numbers = first + np.arange(len(situation.context))
-    arms, state = _over_rows(_choose, planner, situation, seed, numbers, in_turn=advances(planner))
-    return arms.astype(int), state
+    if advances(planner):
+        arms, state = _over_rows(_choose, planner, situation, seed, numbers, in_turn=True)
+        return arms.astype(int), state
+    arms, left = np.full(len(numbers), step.NO_ARM), situation
+    for fine in (False, True):
+        if (found := _screened(planner, left, seed, numbers, fine)) is not None:
+            arms[numbers - first], unsettled = found, found == step.NO_ARM
+            left, numbers = _part(left, unsettled), numbers[unsettled]
+    if len(numbers):
+        arms[numbers - first] = _over_rows(_choose, planner, left, seed, numbers, in_turn=False)[0]
+    return arms, situation.state
+
+
+def _screened(planner: Planner, situation: Situation, seed: int, numbers: np.ndarray, fine: bool) -> np.ndarray | None:
+    """The arms that bounds on the spread are enough to find, or None if trying would not pay."""
+    contexts, arms = situation.context, situation.belief.n_arms
+    large = contexts.ndim == 2 and contexts.size * contexts.shape[1] * arms >= _WORTH_SCREENING
+    bracket = _bracket(situation.belief, fine) if large and type(planner).scores in _MONOTONE else None
+    if bracket is None:
+        return None
+    bounds, sample = situation._replace(belief=bracket), slice(_LARGE_CHUNK)
+    trial, _ = _over_rows(_screen, planner, _part(bounds, sample), seed, numbers[sample], in_turn=False)
+    if np.mean(trial != step.NO_ARM) < _LEAST_SETTLED:
+        return None
+    return _over_rows(_screen, planner, bounds, seed, numbers, in_turn=False)[0]
+
+
+def _part(situation: Situation, rows: Any) -> Situation:
+    return situation._replace(context=situation.context[rows], available=situation.available[rows])
 
 
 def probabilities(planner: Planner, situation: Situation) -> np.ndarray:
@@ -103,6 +148,12 @@ class Batch:
         self._inputs: tuple[Planner, Situation, int, np.ndarray] | None = (planner, situation, seed, arms)
         self._first, self._propensities = first, np.empty(0)
         self._lock = threading.Lock()
+
+    def keep(self, contexts: np.ndarray) -> None:
+        """Read the contexts from this copy of them, since their caller may change its own."""
+        if self._inputs is not None:
+            planner, situation, seed, arms = self._inputs
+            self._inputs = (planner, situation._replace(context=contexts), seed, arms)
 
     def propensity(self, number: int) -> float:
         """The chance that this decision's arm had of being chosen."""
@@ -128,7 +179,7 @@ class Batch:
             parts = [np.reshape(part, (len(arms), -1)) for part in (situation.context, situation.available, arms)]
             table = np.hstack([np.ascontiguousarray(part).view(np.uint8) for part in parts])
             _, rows, spread = np.unique(table.view(f"V{table.shape[1]}")[:, 0], return_index=True, return_inverse=True)
-            situation = situation._replace(context=situation.context[rows], available=situation.available[rows])
+            situation = _part(situation, rows)
         values = (self._first + rows, arms[rows])
         found, _ = _over_rows(
             _propensity, planner, situation, seed, *values, in_turn=advances(planner), draws=_draws(planner)

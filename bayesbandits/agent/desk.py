@@ -136,6 +136,7 @@ class Desk:
         if not count:
             return Decisions(self.roster.label_array[:0], self.tag, first, None)
         self.tick(count)
+        contexts = contexts if contexts.ndim == 2 else contexts.copy()
         positions, source = self.learner.choose_many(contexts, masks, first, self.seed)
         columns = {
             "number": first + steps,
@@ -151,6 +152,8 @@ class Desk:
         if contexts.ndim == 3 and self.learner.listens:
             columns["shown"] = np.fromiter(contexts, object)
         self.ledger.extend(columns)
+        if contexts.ndim == 2:
+            source.keep(self.ledger.context[self.ledger.size - count : self.ledger.size])
         self.round += count
         return Decisions(self.roster.label_array[positions], self.tag, first, source)
 

@@ -172,8 +172,18 @@ def _inverse_root(precision: Float[Array, "*batch n n"]) -> Float[Array, "*batch
     """A triangular R with R Rᵀ the inverse of the precision; NaN unless that is positive definite."""
     if precision.shape[-1] <= 1:
         return jax.lax.rsqrt(precision)
-    identity = jnp.broadcast_to(jnp.eye(precision.shape[-1]), precision.shape)
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(precision), identity, lower=True).mT
+
+    def one(block: Array) -> Array:
+        identity = jnp.broadcast_to(jnp.eye(block.shape[-1]), block.shape)
+        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(block), identity, lower=True).mT
+
+    return _each_block(one, precision)
+
+
+def _each_block(function: Callable[[Array], Array], blocks: Array) -> Array:
+    """Apply LAPACK to many matrices. jaxlib spreads a large batch over its pool, and hangs if that is all waiting."""
+    large = blocks.ndim > 2 and blocks.size * blocks.shape[-1] > 50_000
+    return jax.lax.map(function, blocks) if large else function(blocks)
 
 
 class Block(NamedTuple):
@@ -193,6 +203,8 @@ class Gaussian(NamedTuple):
     shared: Float[Array, " shared"]
     root: Float[Array, "shared shared"]
     blocks: Block
+    # Only in a `bracket`, where each block's `root` is a bound relative to this one.
+    common_root: Float[Array, "own own"] | None = None
 
     @property
     def mean(self) -> Params:
@@ -235,7 +247,9 @@ class Gaussian(NamedTuple):
 
     def log_density(self) -> Quadratic:
         """The log density, less its maximum."""
-        shared, own = (jnp.linalg.inv(root) if root.size else root for root in (self.root, self.blocks.root))
+        shared, own = (
+            _each_block(jnp.linalg.inv, root) if root.size else root for root in (self.root, self.blocks.root)
+        )
         coupling = own @ self.blocks.slope
         shared = shared.T @ shared + jnp.einsum("kqi,kqj->ij", coupling, coupling)
         zero = Quadratic.zero(self.mean)

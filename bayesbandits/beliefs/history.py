@@ -285,6 +285,7 @@ def _joined(first: Rows, second: Rows) -> Rows:
 def _summed(belief: Parametric, rows: Rows, total: Evidence) -> Evidence:
     for piece in chunks(rows):
         total = belief.summarise(piece) if total is None else total + belief.summarise(piece)
+        jax.block_until_ready(total)  # So that each piece reuses the memory of the last.
     return total
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.stats
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bayesbandits.beliefs import bracket
 from bayesbandits.beliefs.arrow import Block, Gaussian, Params, Precision, Quadratic, Scalar, times, transposed_times
 from bayesbandits.beliefs.likelihood import expansion
 from bayesbandits.beliefs.newton import root_and_inverse
@@ -81,6 +82,11 @@ class Indexed(Parametric):
         mean, shared, own, noise = self.scores(context)
         mean, slope = jax.jvp(lambda scores: self.rewards(context, scores), (mean,), (jnp.ones_like(mean),))
         return Scores(mean, slope[:, None] * shared, slope[:, None] * own, slope**2 * noise)
+
+    def bracket(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
+        structure = self.structure
+        monotone = structure.ranked_by_index or structure.reward_form <= Form.EXPONENTIAL
+        return bracket.bracket(self, fine) if structure.indices == 1 and structure.own > 8 and monotone else None
 
     def successors(self, context: Context, arm: Array, pulls: float = 1.0) -> tuple[Self, Float[Array, " nodes"]]:
         context, arm = jnp.asarray(context, float), jnp.asarray(arm)
@@ -181,8 +187,11 @@ class Indexed(Parametric):
         design = self.structure.design(self.hyper, play)
         through = design.on_shared + transposed_times(block.slope, design.on_own)
         mean = design.offset + times(design.on_own, block.offset) + times(through, self.gaussian.shared)
-        loadings = transposed_times(self.gaussian.root, through), transposed_times(block.root, design.on_own)
-        return Marginal(design, through, mean, *loadings)
+        if isinstance(block.root, bracket.Bound):
+            own = block.root.loadings(self.gaussian.common_root, design.on_own)
+        else:
+            own = transposed_times(block.root, design.on_own)
+        return Marginal(design, through, mean, transposed_times(self.gaussian.root, through), own)
 
     def _per_arm(self, context: Context, function: Callable[..., Any], *more: Any) -> Any:
         def one(play: Play, block: Block, *entries: Any) -> Any:
@@ -253,6 +262,8 @@ class Indexed(Parametric):
 
 
 def _gram(loadings: Float[Array, "n columns"]) -> Float[Array, "n n"]:
+    if len(loadings) == 1:  # Without the extra axes, which cost a batch a copy of its largest array.
+        return jnp.sum(loadings[0] ** 2)[None, None]
     return jnp.sum(loadings[:, None] * loadings, -1)
 
 

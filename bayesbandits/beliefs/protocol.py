@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -153,6 +154,10 @@ class Belief(abc.ABC):
 
     def ranking(self, context: Context) -> Scores | None:
         """A joint normal whose draws put the arms in the same order as `draw` does, where there is one."""
+        return None
+
+    def bracket(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
+        """For large batches: a pytree that, called, gives two cheaper beliefs whose draws and spreads enclose these."""
         return None
 
     @property

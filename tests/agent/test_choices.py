@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import norm
 
 import bayesbandits as bb
-from bayesbandits.agent import engine
+from bayesbandits.agent import batches, engine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,3 +170,33 @@ def test_an_interrupted_round_leaves_the_agent_usable(line, monkeypatch, assert_
         agent.choose([1, 2])
     assert agent.choose([1, 2]).arm == twin.choose([1, 2]).arm
     assert_same(agent.belief, twin.belief)
+
+
+def test_bounds_on_the_spread_settle_rows_just_as_the_exact_spread_does(monkeypatch):
+    rng, model = np.random.default_rng(0), bb.models.linear(5, context=9, noise_sd=1.0)
+    # Columns that are nearly collinear, far from zero, and in very different units.
+    xs = (rng.normal(size=(1500, 9)) + 5 * rng.normal(size=(1500, 1)) + 20) * np.logspace(-3, 3, 9)
+    arms, screen, settled = rng.integers(5, size=1500), batches._screened, []
+
+    def watched(*arguments):
+        found = screen(*arguments)
+        settled.append(0 if found is None else np.sum(found >= 0))
+        return found
+
+    def chosen(worth_screening):
+        monkeypatch.setattr(batches, "_WORTH_SCREENING", worth_screening)
+        agent = bb.Agent(model, seed=0)
+        agent.update(xs, arms, (xs[np.arange(1500), arms + 4] - xs.mean(0)[arms + 4]) / xs.std(0)[arms + 4])
+        return agent.choose_many(xs, np.arange(5) != arms[:, None]).arm.tolist()
+
+    exact = chosen(np.inf)
+    monkeypatch.setattr(batches, "_screened", watched)
+    assert chosen(1) == exact and settled[0] > 600 and settled[1] > 0
+
+
+def test_propensities_survive_a_change_to_the_callers_array(line):
+    agent, xs = bb.Agent(line, bb.UCB(), seed=0), np.ones((2, 2))
+    agent.update([[1, 1]], [0], [9])
+    batch = agent.choose_many(xs)
+    xs[:] = 0
+    assert batch.propensity.tolist() == [1, 1]
