@@ -139,7 +139,8 @@ class Indexed(Parametric):
 
     @jax.jit
     def evidence(self) -> Quadratic:
-        learned = self._log_posterior().plus(self.log_prior(), -1)
+        # At the prior, the difference would be rounding error.
+        learned = self._log_posterior().plus(self.log_prior(), -1) * (self.seen > 0)
         return Quadratic(learned.centre, learned.value, learned.gradient, learned.precision, self.seen)
 
     @jax.jit
