@@ -141,7 +141,9 @@ def _doubts(log: Logged, weight: np.ndarray) -> list[str]:
         doubts.append(f"its {len(weight):,} rows count as only {ess:.1f} for this policy ({_ENOUGH_ROWS} are needed)")
     usual = _usual(log.reward[weight > 0])
     unusual = log.reward != usual
-    if (events := _effective(weight[unusual])) < _ENOUGH_EVENTS:
+    if not (events := _effective(weight[unusual])) and unusual.any():
+        doubts.append(f"none of its {unusual.sum():,} rewards other than {usual:g} came from this policy's choices")
+    elif events < _ENOUGH_EVENTS:
         doubts.append(
             f"it has {unusual.sum():,} rewards other than {usual:g}, which count as {events:.1f} for this policy "
             f"({_ENOUGH_EVENTS} are needed)"

@@ -120,6 +120,7 @@ def test_verdicts():
     assert "never tried" in verdict([0.3, 0.3, 0.4])
     assert "none of the logged arms" in verdict([0, 0, 1])
     assert "3 rewards other than 0" in verdict([0.5, 0.5], np.arange(2000) < 3)
+    assert "came from this policy's choices" in verdict([1, 0], clicks & (arms == 1))
     assert "0 rewards other than 0" in verdict([0.5, 0.5], np.zeros(2000))
 
 
