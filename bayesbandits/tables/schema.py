@@ -183,7 +183,10 @@ class Schema:
         raise ValueError(f"the context holds a number too large for a float; pass {self._wanted}")
 
     def _finite(self, numbers: np.ndarray) -> np.ndarray:
-        if not np.isfinite(numbers).all():
+        # A finite sum settles it without a temporary as large as the batch.
+        with np.errstate(all="ignore"):
+            is_finite = math.isfinite(numbers.sum()) or np.isfinite(numbers).all()
+        if not is_finite:
             index = tuple(np.argwhere(~np.isfinite(numbers))[0])
             raise ValueError(f"{_place(index)}: {numbers[index]} is not a finite number; correct it")
         return numbers
