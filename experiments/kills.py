@@ -6,12 +6,14 @@ now and then it saves a snapshot. After every `kill -9`, the file and the snapsh
 
 import dataclasses
 import multiprocessing
+import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import bayesbandits as bb
@@ -25,7 +27,7 @@ class Tally:
     """What a run found."""
 
     kills: int = 0
-    inside_a_write: int = 0
+    left_a_journal: int = 0
     acknowledged: int = 0
     lost: int = 0
     miscounted: int = 0
@@ -33,6 +35,8 @@ class Tally:
 
 def write(folder: Path, slot: int, seed: int, reports: Connection) -> None:
     """Play until killed."""
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     rng = np.random.default_rng(seed)
     agent = bb.Agent.open(folder / "agent.db", bb.models.bernoulli(ARMS), bb.EpsilonGreedy())
     while True:
@@ -48,7 +52,7 @@ def run(folder: Path, kills: int, seed: int) -> Tally:
     rng, tally, model = np.random.default_rng(seed), Tally(), bb.models.bernoulli(ARMS)
     # The server has imported JAX and never run it, so its forks start quickly and are safe.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["experiments.kills", "bayesbandits.agent.agent", "bayesbandits.models.model"])
+    context.set_forkserver_preload(["experiments.kills", "bayesbandits.agent.agent", "bayesbandits.models.builtin"])
     acknowledged: dict[str, int] = {}
     for slot in range(2):
         bb.Agent(model).save(folder / f"snapshot-{slot}.db")
@@ -63,14 +67,16 @@ def run(folder: Path, kills: int, seed: int) -> Tally:
             acknowledged.update(_drained(reports))
             tally.kills += 1
         # Only the second of a pair can be seen to have left a journal: the first one's is rolled back at once.
-        tally.inside_a_write += any(folder.glob("*-journal"))
+        tally.left_a_journal += any(folder.glob("*-journal"))
         for snapshot in folder.glob("snapshot-*.db"):
             tally.miscounted += _miscounted(bb.Agent.load(snapshot, model))
         with bb.Agent.open(folder / "agent.db", model) as agent:
             stored = agent.decisions().query("status == 'learned'").set_index("id")["outcome"].to_dict()
             tally.lost = max(tally.lost, sum(stored.get(id) != outcome for id, outcome in acknowledged.items()))
             tally.miscounted += _miscounted(agent)
-    tally.acknowledged = len(acknowledged)
+        tally.acknowledged = len(acknowledged)
+        if tally.kills % 20 == 0:
+            print(tally, file=sys.stderr, flush=True)
     return tally
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -58,7 +58,7 @@ class Agent:
             _new(model, planner, seed, Settings(expire_after, default_outcome, half_life, ledger_size))
         )
 
-    def choose(self, context: Any = None, available: Iterable[Any] | None = None) -> Decision:
+    def choose(self, context: Any = None, available: Collection[Any] | None = None) -> Decision:
         """Choose an arm for this context, from the labels in `available` or else from all."""
         with self._access as desk:
             roster = desk.roster
@@ -76,7 +76,9 @@ class Agent:
             encoded = inputs.contexts(desk, contexts)
             return desk.decide_many(encoded, *desk.roster.offers(available, len(encoded)))
 
-    def rank(self, context: Any = None, k: int | None = None, available: Iterable[Any] | None = None) -> list[Decision]:
+    def rank(
+        self, context: Any = None, k: int | None = None, available: Collection[Any] | None = None
+    ) -> list[Decision]:
         """The top `k` distinct arms, best first; all of them by default.
 
         Each place is a decision of its own among the arms not yet placed. Its propensity is the chance of that arm
@@ -94,7 +96,7 @@ class Agent:
                 left.remove(ranking[-1].arm)
             return ranking
 
-    def observe(self, decision: Decision | str | Decisions | Iterable[Decision | str], outcome: Any) -> None:
+    def observe(self, decision: Decision | str | Decisions | Collection[Decision | str], outcome: Any) -> None:
         """Learn the outcome of a decision, given as itself or as its id; or those of many, all or none.
 
         Raises:

@@ -79,7 +79,8 @@ def _over_rows(
     task: _Task, planner: Planner, situation: Situation, seed: int, *values: np.ndarray, in_turn: bool, draws: int = 1
 ) -> tuple[np.ndarray, Any]:
     """Run a task on each row of a situation whose `context` and `available` have a leading axis of rows."""
-    columns, (count, arms) = (situation.context, situation.available, *values), situation.available.shape
+    columns: tuple[Any, ...] = (situation.context, situation.available, *values)
+    count, arms = situation.available.shape
     fitting = max(1, _NUMBERS_PER_CHUNK // (arms * max(draws, situation.context.shape[-1] + 8)))
     size = min(_LARGE_CHUNK if in_turn or count > 4 * _SMALL_CHUNK else _SMALL_CHUNK, 1 << fitting.bit_length() - 1)
     shared, results = situation._replace(context=None, available=None), []  # type: ignore[arg-type]
@@ -149,7 +150,7 @@ class Batch:
         self._first, self._propensities = first, np.empty(0)
         self._lock = threading.Lock()
 
-    def keep(self, contexts: np.ndarray) -> None:
+    def keep(self, contexts: Any) -> None:
         """Read the contexts from this copy of them, since their caller may change its own."""
         if self._inputs is not None:
             planner, situation, seed, arms = self._inputs

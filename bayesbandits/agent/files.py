@@ -104,7 +104,7 @@ def replay(store: Store, contents: Contents, model: BaseModel | None, planner: P
             kept = np.array([arm in known for arm in arms], bool)
             arms, table = arms[kept], table[kept]
         outcome, weight, when = table[:, :3].T
-        rows = model.rows(_cells(table[:, 3:], old) if width else None, arms, outcome)
+        rows = model.rows(_cells(table[:, 3:], old) if width else None, arms.tolist(), outcome)
         weight = weight * 2.0 ** ((when - desk.clock) / learner.half_life)
         belief = learner.history.learn(belief, rows._replace(weight=weight))
     if stored < head.learned:

@@ -107,7 +107,7 @@ def stored_planner(described: dict[str, Any], passed: Any) -> Planner:
 
 
 def _built_in(name: str) -> Any:
-    cls = getattr(bayesbandits, name) if name in bayesbandits.__all__ else None
+    cls = getattr(bayesbandits, name) if name in dir(bayesbandits) else None
     return cls if isinstance(cls, type) and issubclass(cls, Planner) else None
 
 

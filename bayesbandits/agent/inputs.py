@@ -62,7 +62,7 @@ def belief(given: Any, current: Belief) -> Belief:
         )
     if not np.array_equal(given.arms, current.arms, equal_nan=True):
         raise ValueError("that belief is about other arms; assign one from an agent with the same model and arms")
-    return structure.unflatten(jax.tree.leaves(given))
+    return jax.tree.unflatten(structure, jax.tree.leaves(given))
 
 
 def _key(decision: Any) -> tuple[str, int]:

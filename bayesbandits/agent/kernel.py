@@ -27,7 +27,7 @@ _PLAIN = frozenset(
     random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan
     select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze stack
     stop_gradient sub tanh tile transpose unstack while xor
-    """.split()
+    """.split()  # noqa: SIM905
 )
 
 

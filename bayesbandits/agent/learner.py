@@ -260,4 +260,5 @@ def _carried_over(old: Any, fresh: Any) -> Any:
         grown[tuple(map(slice, np.shape(old)))] = old
         return grown
 
-    return jax.tree.map(leaf, old, fresh) if jax.tree.structure(old) == jax.tree.structure(fresh) else fresh
+    alike = len({jax.tree.structure(old), jax.tree.structure(fresh)}) == 1
+    return jax.tree.map(leaf, old, fresh) if alike else fresh

@@ -151,7 +151,7 @@ class Ledger:
         return {name: getattr(self, name)[rows] for name in _COLUMNS if name != "source"}
 
     def _blank(self, capacity: int) -> Columns:
-        columns = {}
+        columns: Columns = {}
         for name, (dtype, blank) in _COLUMNS.items():
             shape = (capacity, self.width) if name == "context" else capacity
             columns[name] = np.full(shape, blank, dtype) if blank != 0 else np.zeros(shape, dtype)

@@ -19,7 +19,8 @@ _LARGEST_PACKED = 512
 def _inline_cpu() -> Any:
     # JAX's own client hands each call to another thread, which triples the time of a live round. The setting
     # that stops it is global and is read once, so the live round has a client of its own.
-    return xla_client.make_cpu_client(asynchronous=False).devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False)
+    return client.devices()[0]
 
 
 def place(arrays: Sequence[np.ndarray]) -> tuple[jax.Array, ...]:
@@ -90,7 +91,7 @@ class Layout:
     def unpack(self, arrays: Sequence[Any]) -> Any:
         """The inverse of `pack`."""
         rest, start, values = iter(arrays), 0, []
-        vector = next(rest) if any(leaf.packed and leaf.size for leaf in self.leaves) else np.empty(0)
+        vector: Any = next(rest) if any(leaf.packed and leaf.size for leaf in self.leaves) else np.empty(0)
         for leaf in self.leaves:
             if leaf.packed:
                 part, start = vector[start : start + leaf.size], start + leaf.size

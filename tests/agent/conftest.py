@@ -9,11 +9,18 @@ import pandas as pd
 import pytest
 
 import bayesbandits as bb
+from bayesbandits.arms import Arms
 
 
 @pytest.fixture(scope="session")
 def coins():
     return bb.models.bernoulli(["a", "b", "c"])
+
+
+@pytest.fixture(scope="session")
+def pair(coins):
+    """Two arms of `coins`. Grown to three, it finds that model's compiled code."""
+    return coins.with_arms(Arms.of(["a", "b"]))
 
 
 @pytest.fixture(scope="session")

@@ -17,10 +17,10 @@ def play(agent, rates, rounds, rng):
     return np.array(arms)
 
 
-def test_a_late_arm_is_explored_and_the_others_keep_what_they_knew():
+def test_a_late_arm_is_explored_and_the_others_keep_what_they_knew(pair):
     rng, agent, rates = (
         np.random.default_rng(0),
-        bb.Agent(bb.models.bernoulli(["a", "b"]), seed=0),
+        bb.Agent(pair, seed=0),
         {"a": 0.3, "b": 0.5},
     )
     play(agent, rates, 1000, rng)

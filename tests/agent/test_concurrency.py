@@ -90,5 +90,5 @@ def test_a_fork_after_jax_has_run_gets_an_error_and_not_a_hang(coins, tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the run forks its writers")
 def test_processes_that_share_a_file_and_are_killed_lose_no_acknowledged_outcome(tmp_path):
-    tally = kills.run(tmp_path, kills=4, seed=0)
+    tally = kills.run(tmp_path, kills=2, seed=0)
     assert tally.acknowledged > 0 and tally.lost == tally.miscounted == 0

@@ -238,10 +238,10 @@ def test_saving_onto_an_open_file_loses_nothing_silently(coins, path):
         worker.choose()
 
 
-def test_workers_on_one_file_act_as_one_agent(path, clock, monkeypatch, assert_same):
+def test_workers_on_one_file_act_as_one_agent(pair, path, clock, monkeypatch, assert_same):
     """A random mix of calls, dealt among three openers, against one agent in memory."""
     monkeypatch.setattr(access, "_MOST_BACKLOG", 25)
-    model, rng = bb.models.bernoulli(["a", "b"]), np.random.default_rng(0)
+    model, rng = pair, np.random.default_rng(0)
     settings = {"expire_after": datetime.timedelta(seconds=30), "default_outcome": 0, "half_life": 100}
     workers = [bb.Agent.open(path, model, Cyclic(), seed=5, **settings) for _ in range(3)]
     alone, pending = bb.Agent(model, Cyclic(), seed=5, **settings), []

@@ -125,9 +125,9 @@ def test_a_pending_decision_outlives_the_ledgers_window(coins):
     assert agent.history.count == 701 and first.propensity == pytest.approx(1 / 3, abs=0.03)
 
 
-def test_quick_clicks_do_not_overrate_a_new_arm(clock):
+def test_quick_clicks_do_not_overrate_a_new_arm(pair, clock):
     rng = np.random.default_rng(0)
-    agent = bb.Agent(bb.models.bernoulli(["a", "b"]), seed=0, expire_after=30 * MINUTE, default_outcome=0)
+    agent = bb.Agent(pair, seed=0, expire_after=30 * MINUTE, default_outcome=0)
     agent.update(None, ["a", "b"] * 1000, rng.random(2000) < 0.1)
     agent.add_arm("c")
     means = []

@@ -47,7 +47,9 @@ def test_workers_share_one_agent_and_count_each_click_once(post, tmp_path, monke
         # Each worker's ids start alike, so this goes on until both have made decisions.
         while len({decision["id"].split("-")[0] for decision in decisions}) < 2:
             assert len(decisions) < 20_000, "only one worker ever answered"
-            decisions += [answer for _, answer in clients.map(lambda _: post("/choose", {"context": CONTEXT}), range(16))]
+            decisions += [
+                answer for _, answer in clients.map(lambda _: post("/choose", {"context": CONTEXT}), range(16))
+            ]
         clicked = [decision["id"] for decision in decisions[-16::2]]
         answers = list(clients.map(lambda id: post("/click", {"id": id}), clicked * 3))
     assert {status for status, _ in answers} == {200} and sum(answer["counted"] for _, answer in answers) == 8
@@ -56,7 +58,9 @@ def test_workers_share_one_agent_and_count_each_click_once(post, tmp_path, monke
     assert post("/click", {"id": "nonsense"})[0] == 400
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(bb.Agent, "diagnose", repr)  # It has tests of its own, and takes seconds to compile.
+    monkeypatch.setattr(
+        bb.Agent, "diagnose", bb.Agent.__repr__
+    )  # It has tests of its own, and takes seconds to compile.
     exec(MAINTENANCE, {"bb": bb})
     ledger = bb.Agent.load("backup.db").decisions().set_index("id")
     assert ledger["propensity"].to_dict() == {decision["id"]: decision["propensity"] for decision in decisions}
