@@ -134,7 +134,7 @@ def main(argv: list[str] | None = None) -> None:
     if not args.quick:
         os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # so that compile times are a first user's
 
-    lines = []
+    lines, rivals = [], {}
     for name, row in rows(args.seed, args.quick).items():
         if args.only and name not in args.only:
             continue
@@ -143,7 +143,10 @@ def main(argv: list[str] | None = None) -> None:
         with tempfile.TemporaryDirectory() as folder:
             np.savez(Path(folder, "tapes.npz"), **peers_ours.tapes(peers_ours.env_of(row.task), *size, args.seed))
             ours = time_side(sys.executable, "peers_ours", row.task, row.ours, Path(folder))
-            lines += table_lines(name, ours, time_side(python, "peers_rivals", row.task, row.rivals, Path(folder)))
+            same = (row.task, size, repr(row.rivals))  # some rows differ only on our side
+            if same not in rivals:
+                rivals[same] = time_side(python, "peers_rivals", row.task, row.rivals, Path(folder))
+            lines += table_lines(name, ours, rivals[same])
     header = ["work", "player", "µs each", "speed", "one-off s", "end to end", "regret (runs)"]
     common.write_table(args.out, "peers", header, lines)
 
