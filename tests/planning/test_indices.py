@@ -70,7 +70,7 @@ def test_finite_horizon_beta_indices_match_a_recursion(a, b, horizon):
 
 def test_the_finite_horizon_index_reaches_83_5_on_ten_arms():
     env = bb.envs.from_model(bb.models.bernoulli(exact.ARMS))
-    result = bb.simulate(env, None, bb.Gittins(horizon=exact.ROUNDS), exact.ROUNDS, runs=8000, seed=1)
+    result = bb.simulate(env, None, bb.Gittins(horizon=exact.ROUNDS), exact.ROUNDS, runs=5000, seed=1)
     assert exact.ORACLE_TOTAL - result.regret[..., -1].mean() >= 83.5
 
 

@@ -40,8 +40,8 @@ def policy_map(solution: Any, round: int | None = None, **where: Any) -> Figure:
         ax.pcolormesh(panel[across], panel[up], best, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(arms) - 0.5)
         if across != "round" and min(best.shape) > 1:
             ax.clabel(ax.contour(panel[across], panel[up], panel.value, 5, colors="white", linewidths=0.6), fontsize=7)
-        title = [f"context {context}"] * bool(context != "none") + [plane.attrs["title"]] * ("title" in plane.attrs)
-        ax.set_title(", ".join(title), parse_math=False)
+        title = "" if context == "none" else f"context {context}", plane.attrs.get("title")
+        ax.set_title(", ".join(filter(None, title)), parse_math=False)
         ax.set_xlabel(panel[across].attrs.get("long_name", across), parse_math=False)
         ax.set_ylabel(panel[up].attrs.get("long_name", up), parse_math=False)
     patches = [Patch(color=colour) for colour in colours]
