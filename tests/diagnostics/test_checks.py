@@ -96,3 +96,8 @@ def test_a_fresh_agent_skips_what_needs_rows(fit_sales):
 def test_labels_stay_text_in_a_notebook():
     html = bb.Agent(bb.models.bernoulli(["<b>", "b", "c"]), bb.Thompson()).diagnose()._repr_html_()
     assert "&lt;b&gt;" in html and "<b>" not in html
+
+
+def test_a_few_outliers_are_not_called_overdispersion(fit_sales, sales):
+    verdict = said(fit_sales(sales.units + 90 * sales.index.isin([5, 250])).diagnose(), "dispersion")
+    assert verdict.startswith("warning") and "outliers" in verdict and "overdispersed" not in verdict

@@ -1,8 +1,12 @@
 import arviz as az
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 import xarray as xr
 from scipy import stats
+
+import bayesbandits as bb
 
 ARVIZ_0 = az.__version__.startswith("0.")
 GROUPS = {
@@ -148,3 +152,34 @@ def test_retired_and_added_arms_keep_their_labels(fit_coins):
 def test_bad_arguments_are_refused(shop, arguments, message):
     with pytest.raises(ValueError, match=message):
         shop.to_arviz(**arguments)
+
+
+def test_nuts_and_loo_say_when_they_see_only_the_window(fit_coins):
+    agent = fit_coins([30_000] * 3, [20_000] * 3)
+    with pytest.warns(UserWarning, match="LOO .* only the window"):
+        agent.to_arviz(groups="log_likelihood", max_rows=100)
+    with pytest.warns(UserWarning, match="NUTS sees only the window"):
+        agent.to_arviz(2, "nuts", groups="posterior", chains=1)
+
+
+def test_the_default_linear_prior_is_in_the_outcomes_unit():
+    agent = bb.Agent(bb.models.linear(2), bb.Thompson())
+    agent.update(None, [0, 1] * 20, np.random.default_rng(0).normal(1e6, 100, 40))
+    prior = agent.to_arviz(groups="prior")["prior"]
+    assert prior["intercept"].median() == pytest.approx(1e6, abs=1000)
+    assert 20 < prior["noise_sd"].median() < 300
+
+
+def test_a_binomial_with_exposure_and_a_flat_prior():
+    def sign_ups(context, arm):
+        log_odds = numpyro.sample("draw", dist.ImproperUniform(dist.constraints.real, (), ()))
+        numpyro.sample("y", dist.Binomial(context[0], logits=log_odds))
+
+    agent = bb.Agent(bb.Model(sign_ups, arms=1, context=1), bb.Thompson())
+    agent.update([[50], [500]], [0, 0], [20, 200])
+    data = agent.to_arviz()
+    assert groups_of(data) == GROUPS - {"prior", "prior_predictive"}
+    assert "draw_" in data["posterior"]
+    np.testing.assert_allclose(data["posterior_predictive"]["y"].mean(("chain", "draw")), [20, 200], rtol=0.03)
+    with pytest.raises(ValueError, match="flat prior"):
+        agent.to_arviz(groups="prior")
