@@ -52,7 +52,7 @@ def run(folder: Path, kills: int, seed: int) -> Tally:
     rng, tally, model = np.random.default_rng(seed), Tally(), bb.models.bernoulli(ARMS)
     # The server has imported JAX and never run it, so its forks start quickly and are safe.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["experiments.kills", "bayesbandits.agent.agent", "bayesbandits.models.builtin"])
+    context.set_forkserver_preload(["experiments.common", "bayesbandits.agent.agent", "bayesbandits.models.builtin"])
     acknowledged: dict[str, int] = {}
     for slot in range(2):
         bb.Agent(model).save(folder / f"snapshot-{slot}.db")
