@@ -22,9 +22,9 @@ _HALVINGS = 6
 class FullBelief(NeuralBelief):
     """Z = λ I + Σ g gᵀ / m over all the weights, σ² = gᵀ Z⁻¹ g / m, and the loss ½ Σ (f − r)² + (m λ / 2) ‖θ − θ₀‖².
 
-    The precision that is kept is P = m Z. It is also the Gauss-Newton matrix of the loss, so each row is followed
-    by one step along −P⁻¹ ∇loss, halved until the loss falls. For a linear network that step lands on the minimum.
-    The paper leaves the optimiser open. With binary outcomes the loss is logistic, and g gᵀ is weighted by p (1 − p).
+    The paper leaves the optimiser open. The precision that is kept, P = m Z, is also the Gauss-Newton matrix of the
+    loss, so the weights step along −P⁻¹ ∇loss, which for a linear network lands on the minimum. With binary
+    outcomes the loss is logistic, and g gᵀ is weighted by p (1 − p).
     """
 
     _independent: ClassVar[bool] = True
@@ -52,13 +52,21 @@ class FullBelief(NeuralBelief):
         return uncertainty.reset(self.roots, self.settings.network.owned_by(heads), self.settings.prior_precision)
 
     def _trained(self) -> Weights:
-        settings, (root,) = self.settings, self.roots
+        # A pass over c chunks comes every c rows, so a row costs one chunk on average.
+        return jax.lax.cond(self.replay.count % self._chunks == 0, self._refitted, self._filtered)
+
+    def _filtered(self) -> Weights:
+        """A step that takes the earlier rows to be fitted already, which leaves the newest row's gradient."""
+        return self.weights - self._step(jax.grad(self._misfit)(self.weights, self.replay.at_ages(np.arange(1))))
+
+    def _refitted(self) -> Weights:
+        """A step on the whole loss, halved until that falls."""
+        settings = self.settings
         # Once rows are overwritten, those that are held stand in for them.
         stand_in = self.replay.mass / self._summed(lambda rows: rows.weight.sum())
 
         def misfit(weights: Weights, rows: Examples) -> Array:
-            output = settings.network.scores(weights, self._inputs(rows.raw), self._head(rows.arm)).astype(float)
-            return -stand_in * rows.weight @ settings.likelihood.log_likelihood(self.tally, output, rows.outcome)
+            return stand_in * self._misfit(weights, rows)
 
         def penalty(weights: Weights) -> Array:
             return settings.prior_precision / 2 * jnp.sum((weights.astype(float) - settings.network.start()) ** 2)
@@ -68,7 +76,7 @@ class FullBelief(NeuralBelief):
 
         before, gradient = self._summed(lambda rows: jax.value_and_grad(misfit)(self.weights, rows))
         before, gradient = before + penalty(self.weights), gradient + jax.grad(penalty)(self.weights)
-        step = (settings.learning_rate * root @ (gradient @ root)).astype(jnp.float32)
+        step = self._step(gradient)
 
         def halved(search: tuple[Array, Array]) -> tuple[Array, Array]:
             # The slack is float32's rounding, which would otherwise reject a small but exact step.
@@ -80,6 +88,17 @@ class FullBelief(NeuralBelief):
         # A step that is not finite is taken too, so that it is reported.
         return jnp.where(fell | ~jnp.isfinite(step), self.weights - jnp.ldexp(step, -tries), self.weights)
 
+    def _misfit(self, weights: Weights, rows: Examples) -> Array:
+        output = self.settings.network.scores(weights, self._inputs(rows.raw), self._head(rows.arm)).astype(float)
+        return -rows.weight @ self.settings.likelihood.log_likelihood(self.tally, output, rows.outcome)
+
+    def _step(self, gradient: Weights) -> Weights:
+        return (self.settings.learning_rate * (self.roots[0] @ (gradient @ self.roots[0]))).astype(jnp.float32)
+
+    @property
+    def _chunks(self) -> Array:
+        return (self.replay.held + _CHUNK - 1) // _CHUNK
+
     def _summed(self, function: Callable[[Examples], Any]) -> Any:
         """The sum of `function` over the replay, in as many chunks as hold rows."""
 
@@ -87,5 +106,6 @@ class FullBelief(NeuralBelief):
             return function(self.replay.at_ages(index * _CHUNK + np.arange(_CHUNK)))
 
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk, 0))
-        count = (self.replay.held + _CHUNK - 1) // _CHUNK
-        return jax.lax.fori_loop(0, count, lambda index, total: jax.tree.map(jnp.add, total, chunk(index)), zeros)
+        return jax.lax.fori_loop(
+            0, self._chunks, lambda index, total: jax.tree.map(jnp.add, total, chunk(index)), zeros
+        )
