@@ -208,13 +208,31 @@ class Laplace(Indexed):
         return Fit(self.gaussian, jnp.zeros(()), jnp.zeros(()), self.seen)
 
     def _refitted(self, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> Self:
-        fit, start, hyper, root = self.fitter(rows, folded), self.current_fit, self.hyper, self.hyper_root
-        if self.structure.indices > 1 and rows is not None:
-            start = self.centred_on(self.gaussian.sample(make_key(0), 0.1)[0]).current_fit  # off any saddle
-        if self.structure.hypers and move_hypers:
-            hyper, root, found = hyperparameters.optimise(fit, hyper, root, start, self.frozen_by(folded))
+        fit, frozen = self.fitter(rows, folded), self.frozen_by(folded)
+
+        def search(start: tuple[Hyper, Array, Params]) -> tuple[Hyper, Array, Fit]:
+            hyper, root, point = start
+            first = self.centred_on(point).current_fit
+            if self.structure.hypers and move_hypers:
+                return hyperparameters.optimise(fit, hyper, root, first, frozen)
+            return hyper, root, fit(hyper, first)
+
+        here = (self.hyper, self.hyper_root, self.gaussian.mean)
+        if self.structure.multimodal and rows is not None:
+            # Early rows may have led to a poor mode, so the search also starts afresh. Both start off any saddle.
+            nudge = self.gaussian.sample(make_key(0), 0.1)[0].plus(self.gaussian.mean, -1)
+            hyper, centre = self.structure.start()
+            afresh = (
+                jnp.where(frozen, self.hyper, hyper),
+                jnp.where(frozen, self.hyper_root, jnp.eye(hyper.size)),
+                centre,
+            )
+            hypers, roots, points = jax.tree.map(lambda *both: jnp.stack(both), here, afresh)
+            both = jax.lax.map(search, (hypers, roots, points.plus(nudge)))
+            marginals = jnp.nan_to_num(both[2].log_marginal, nan=-jnp.inf)
+            hyper, root, found = jax.tree.map(lambda pair: pair[(marginals[1] > marginals[0] + 0.1).astype(int)], both)
         else:
-            found = fit(hyper, start)
+            hyper, root, found = search(here)
         changes = {"gaussian": found.gaussian, "fitted": found.gaussian.mean, "seen": found.seen}
         return self.replace(hyper=hyper, hyper_root=root, drift=jnp.zeros(()), **changes)
 

@@ -1,11 +1,15 @@
 """Damped Newton ascent, for one row's update, for a refit, and for the hyperparameters."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
+
+from bayesbandits.beliefs.arrow import times
 
 
 class Probe(NamedTuple):
@@ -48,17 +52,27 @@ def maximise(
 
 
 def eigen(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
-    """A symmetric matrix's eigenvalues and eigenvectors, in closed form up to 2 × 2: LAPACK costs a whole round."""
-    if len(matrix) == 1:
+    """A symmetric matrix's eigenvalues and eigenvectors; by Jacobi's rotations if small, as LAPACK costs a round."""
+    size = len(matrix)
+    if size == 1:
         return matrix[0], jnp.ones((1, 1))
-    if len(matrix) > 2:
+    if size > 4:
         return jnp.linalg.eigh(matrix)
-    a, b, c = matrix[0, 0], matrix[0, 1], matrix[1, 1]
-    half = (c - a) / 2
-    tangent = jnp.where(b == 0, 0, b / (half + jnp.where(half < 0, -1, 1) * jnp.sqrt(half**2 + b**2)))
-    cosine = jax.lax.rsqrt(1 + tangent**2)
-    vectors = cosine * (jnp.eye(2) + tangent * jnp.array([[0, 1], [-1, 0]]))
-    return jnp.stack([a - tangent * b, c + tangent * b]), vectors
+
+    def sweep(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrix, vectors = state
+        for p, q in itertools.combinations(range(size), 2):
+            off, half = matrix[p, q], (matrix[q, q] - matrix[p, p]) / 2
+            denominator = half + jnp.where(half < 0, -1, 1) * jnp.sqrt(half**2 + off**2)
+            tangent = jnp.where(denominator == 0, 0, off / denominator)
+            cosine, (first, second) = jax.lax.rsqrt(1 + tangent**2), np.eye(size)[[p, q]]
+            turn = np.outer(second, first) - np.outer(first, second)
+            transposed = np.eye(size) + (cosine - 1) * np.diag(first + second) + cosine * tangent * turn
+            matrix, vectors = times(transposed, times(transposed, matrix).T), times(transposed, vectors)
+        return matrix, vectors
+
+    matrix, vectors = jax.lax.fori_loop(0, 1 if size == 2 else size + 1, sweep, (matrix, jnp.eye(size)))
+    return jnp.sum(matrix * np.eye(size), 1), vectors
 
 
 def root_and_inverse(covariance: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:

@@ -78,6 +78,8 @@ class Structure:
     normal_prior: bool
     # Whether a hyperparameter multiplies other parameters, so that a change in it changes what they mean.
     rescaling: bool
+    # Whether the posterior is likely to have more than one mode.
+    multimodal: bool
     # A function and its arguments that give this structure in another process, where programs cannot be sent.
     recipe: tuple[Callable[..., Any], tuple[Any, ...]]
 

@@ -21,6 +21,8 @@ from bayesbandits.models.tracing import OUTCOME, Inputs, Values
 MAX_SHARED = 5000
 MAX_NUMBERS = 500_000_000
 MAX_INDICES = 200
+# Outcomes under which a stray row makes a mode of its own.
+_ROBUST = (dist.StudentT, dist.Cauchy, dist.MixtureSameFamily, dist.MixtureGeneral)
 
 
 class Local(NamedTuple):
@@ -202,6 +204,7 @@ def structure_of(joint: Joint, local: Local, split: Split, payoff: bool, **facts
         log_prior=lambda hyper, params: joint.smooth_log_prior(layout.unpack(hyper, params)),
         start=lambda: layout.pack(joint.start()),
         pooled=joint.pooled,
+        multimodal=split.reward_indices > 1 or isinstance(split.inner, _ROBUST),
         reward_form=split.forms[split.reward_atom],
         ranked_by_index=not payoff
         and split.reward_indices == 1

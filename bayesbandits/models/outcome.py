@@ -1,5 +1,6 @@
 """An outcome's distribution as one over a single float, which is how outcomes are held."""
 
+import copy
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,10 +10,15 @@ from jaxtyping import Array
 from bayesbandits.models import densities
 
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
+_OF_TRIALS = (dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial)
 
 
 def as_scalar(law: dist.Distribution) -> dist.Distribution:
     """The distribution itself, unless it is over an array of one number or takes only integers."""
+    if isinstance(law, _OF_TRIALS):
+        # NumPyro's sampler indexes a table with the number of trials, and a context holds floats.
+        law = copy.copy(law)
+        law.total_count = jnp.asarray(law.total_count).astype(int)
     return Scalar(law) if law.shape() or isinstance(law, _CATEGORICAL) else law
 
 

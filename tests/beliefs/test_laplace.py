@@ -12,6 +12,7 @@ import scipy.stats
 
 import bayesbandits as bb
 from bayesbandits.beliefs.history import History
+from bayesbandits.beliefs.newton import eigen
 from bayesbandits.beliefs.passes import fit_in_passes
 from bayesbandits.numerics import make_key
 
@@ -201,3 +202,21 @@ def test_a_row_with_no_finite_likelihood_changes_nothing():
     with pytest.raises(ValueError, match="nothing was learned"):
         history.learn(model.prior(), model.rows([[1.0], [-1.0]], [0, 0], [1, 1]))
     assert history.count == 0
+
+
+def test_an_outlying_first_outcome_is_outgrown():
+    def robust(context, arm):
+        numpyro.sample("y", dist.StudentT(3.0, numpyro.sample("mean", dist.Normal(0.0, 200.0)), 5.0))
+
+    y = np.r_[300, np.random.default_rng(0).normal(50, 5, 29)]
+    assert link(live(bb.Model(robust, 1), None, [0] * 30, y)[0])[0] == pytest.approx(np.median(y), abs=1.5)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_small_eigenproblems_match_lapack(size):
+    matrices = np.random.default_rng(size).normal(size=(200, size, size))
+    matrices = np.r_[matrices + matrices.mT, [np.zeros((size, size)), np.eye(size), np.ones((size, size))]]
+    with jax.enable_x64(True):
+        values, vectors = map(np.asarray, jax.jit(jax.vmap(eigen))(matrices))
+    np.testing.assert_allclose(np.sort(values), np.linalg.eigvalsh(matrices), atol=1e-9)
+    np.testing.assert_allclose(vectors * values[:, None] @ vectors.mT, matrices, atol=1e-7)
