@@ -146,7 +146,9 @@ def main(argv: list[str] | None = None) -> None:
             same = (row.task, size, repr(row.rivals))  # some rows differ only on our side
             if same not in rivals:
                 rivals[same] = time_side(python, "peers_rivals", row.task, row.rivals, Path(folder))
-            lines += table_lines(name, ours, rivals[same])
+        for line in table_lines(name, ours, rivals[same]):
+            print(f"  {line[1]}: {line[2]:.3g} µs, {line[3]}", file=sys.stderr)
+            lines.append(line)
     header = ["work", "player", "µs each", "speed", "one-off s", "end to end", "regret (runs)"]
     common.write_table(args.out, "peers", header, lines)
 
