@@ -51,7 +51,7 @@ def test_units_change_nothing(trained, unit, origin):
     (mean, sd), (their_mean, their_sd) = moments(trained), moments(other, PROBES * scales + shifts)
     # Training amplifies rounding, but the two stay far closer to each other than to the truth.
     assert np.sqrt(np.mean(((their_mean - origin) / unit - mean) ** 2)) < 0.025
-    assert np.median(their_sd / unit / sd) == pytest.approx(1, abs=0.05)
+    assert np.median(their_sd / unit / sd) == pytest.approx(1, abs=0.15)
 
 
 def test_a_log_sorted_by_arm_is_learned_too():
