@@ -27,7 +27,7 @@ class Tally:
     """What a run found."""
 
     kills: int = 0
-    left_a_journal: int = 0
+    left_a_write_to_undo: int = 0
     acknowledged: int = 0
     lost: int = 0
     miscounted: int = 0
@@ -66,8 +66,8 @@ def run(folder: Path, kills: int, seed: int) -> Tally:
             process.join()
             acknowledged.update(_drained(reports))
             tally.kills += 1
-        # Only the second of a pair can be seen to have left a journal: the first one's is rolled back at once.
-        tally.left_a_journal += any(folder.glob("*-journal"))
+        # Only the second of a pair can be seen to have left a live journal: the first one's is rolled back at once.
+        tally.left_a_write_to_undo += any(any(file.read_bytes()[:8]) for file in folder.glob("*-journal"))
         for snapshot in folder.glob("snapshot-*.db"):
             tally.miscounted += _miscounted(bb.Agent.load(snapshot, model))
         with bb.Agent.open(folder / "agent.db", model) as agent:

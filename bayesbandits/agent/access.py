@@ -95,6 +95,8 @@ class SharedAccess(Access):
                 if not self._closed and self.desk.notes != self._notes:
                     with self:
                         pass
+                if not self._closed:
+                    self.store.keep_journal(False)
             finally:
                 self._closed = True
                 self.store.close()
@@ -218,5 +220,6 @@ def open_file(
                 store.write_head(head)
         # Compiling takes seconds, so it is done after the other processes have the file back.
         access = SharedAccess(store, desk or files.restore(contents, model, planner), head, planner)
+        store.keep_journal(True)
         on_error.pop_all()
     return access
