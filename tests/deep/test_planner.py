@@ -54,6 +54,7 @@ def test_two_bernoulli_arms_come_within_half_a_percent_of_the_optimum():
         following = (counts[:, None] + np.eye(4, dtype=int)).reshape(-1, 4)[flow > 0]
         _, first, state = np.unique(following @ 61 ** np.arange(4), return_index=True, return_inverse=True)
         counts, mass = following[first], np.bincount(state, flow[flow > 0])
+    print(f"expected total reward: {total:.3f}")
     assert 0.995 * 38.5623432 < total <= 38.5623432
 
 
