@@ -51,7 +51,8 @@ class Body:
     def __init__(self, module: nnx.Module, inputs: int) -> None:
         module = nnx.clone(module)
         module.eval()
-        self._graph, parameters, self._others = nnx.split(module, nnx.Param, ...)
+        parts: Any = nnx.split(module, nnx.Param, ...)
+        self._graph, parameters, self._others = parts
         found, self._structure = jax.tree.flatten(parameters)
         leaves = [np.asarray(leaf, np.float32) for leaf in found]
         self.inputs = inputs
@@ -151,7 +152,7 @@ class Network:
         one = jax.value_and_grad(lambda weights, row, head: self.scores(weights, row[None], head[None])[0])
         return jax.vmap(one, (None, 0, 0))(weights, jnp.broadcast_to(inputs, (len(head), inputs.shape[1])), head)
 
-    def owned_by(self, heads: Array) -> Array:
+    def owned_by(self, heads: Array | np.ndarray) -> Array:
         """A mask over the weights that belong to the masked heads alone."""
         own = jnp.repeat(heads, self.head_size)
         return jnp.pad(own, (self.size - len(own), 0))
