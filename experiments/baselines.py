@@ -187,9 +187,10 @@ class TreeUCB(_Baseline):
         leaf = (arm, self._leaf(trees, arm, situation.context))
         trees = trees._replace(pulls=trees.pulls.at[leaf].add(1), total=trees.total.at[leaf].add(reward))
         # Under vmap a cond would regrow the trees every round, where a loop runs only when they are due.
+        # The rows gain a zero that depends on the loop's state, or XLA would lift the work out of the loop.
         trees = jax.lax.while_loop(
             lambda trees: seen + 1 >= 1.1 * trees.fitted + self.least_split,
-            lambda trees: self._grow(trees, rows, seen + 1),
+            lambda trees: self._grow(trees, rows + (trees.fitted < 0), seen + 1),
             trees,
         )
         return _Forest(trees, rows, seen + 1)

@@ -48,7 +48,7 @@ def solve_bonus(seen: Values, rounds: Values, discounted: bool, steps: int = 600
     A step is one pull, or a block of them once a single pull teaches next to nothing.
     """
     seen, later = (np.ravel(part)[:, None].astype(float) for part in np.broadcast_arrays(seen, np.asarray(rounds) - 1))
-    stages = []
+    stages: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
     for share in np.exp(3 * np.arange(steps) / steps) / steps:
         if stages and np.all(later <= _SPENT):
             break
