@@ -191,11 +191,16 @@ class DeepValueIteration(HorizonPlanner):
         return state._replace(counts=jnp.stack([made, stored, due]), learner=learner, replay=replay)
 
     def check_context(self, plan: Plan, context: Any, state: State | None = None) -> None:
-        """Name online training as the cause of a failed round, if it is."""
-        if state is not None and state.learner is not None and not np.isfinite(state.learner).all():
+        """Name online training as the cause of a failed round, if it may be."""
+        if state is None or state.learner is None:
+            return
+        # An agent undoes a failed round, and with it the step of training that was due.
+        _, stored, due = np.asarray(state.counts)
+        certain = not np.isfinite(state.learner).all()
+        if certain or stored + 1 >= due:
             raise ValueError(
-                "DeepValueIteration's online training diverged; set a new planner with a lower online_rate, "
-                "or with online=False. The belief is unharmed"
+                f"DeepValueIteration's online training diverged{'' if certain else ', or the context is extreme'}; "
+                "set a new planner with a lower online_rate, or with online=False. The belief is unharmed"
             )
 
     @in_float64
