@@ -99,7 +99,8 @@ class Layout(NamedTuple):
         """The module with these weights."""
         leaves, structure = jax.tree.flatten(_skeleton(self))
         parts = jnp.split(weights, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        return structure.unflatten([part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)])
+        shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        return jax.tree.unflatten(structure, shaped)
 
 
 @functools.cache

@@ -57,7 +57,7 @@ def bellman_residuals(base: BaseStream, key: PRNGKeyArray, batch: int, discounte
     rounds = 1 + jnp.exp(_LOG_LATER[0] + (_LOG_LATER[1] - _LOG_LATER[0]) * lots[:, 1:2])
     curve = base.head(embed(base, seen, rounds))
     fixed, spread = jax.lax.stop_gradient(curve), _learnable(seen, rounds)
-    u = _DEPTHS * lots[:, 2:] ** 2 - fixed[..., 0]
+    u = lots[:, 2:] ** 2 * _DEPTHS - fixed[..., 0]
 
     pulls = _block(seen, rounds)
     discount = jnp.exp(pulls * jnp.log1p(-1 / rounds)) if discounted else 1.0
