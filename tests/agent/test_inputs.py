@@ -48,7 +48,7 @@ def test_bad_contexts_and_rows_are_named_and_change_nothing(line, coins, assert_
 
 def test_an_outcome_that_breaks_the_belief_is_dropped_with_an_error(line, assert_same):
     agent = bb.Agent(line, seed=0)
-    agent.observe(agent.choose([1, 0]), 1.0)
+    agent.observe(agent.choose([1, 0], available=[0]), 1.0)
     decision, before = agent.choose([1e200, 1], available=[0]), agent.belief
     with pytest.raises(ValueError, match=f"{decision.id}' could not be learned"):
         agent.observe(decision, 1.0)
