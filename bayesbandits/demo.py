@@ -73,6 +73,7 @@ def _draw_posterior(agent: Agent, path: Path) -> None:
     with plt.rc_context({"figure.constrained_layout.use": True}):
         import_arviz().plot_pair(agent.to_arviz(), var_names=list(envs.pricing.SITES))
     figure = plt.gcf()
+    figure.set_size_inches(12, 9)
     figure.suptitle(f"Seat pricing: the posterior after {ROUNDS} rounds of Thompson sampling")
     figure.savefig(path, dpi=130)
     plt.close(figure)
