@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Normal
 from numpyro.infer import NUTS
 from numpyro.infer.reparam import LocScaleReparam
@@ -64,7 +64,7 @@ def run_nuts(
 def _cholesky(flat: Float[np.ndarray, "draws parameters"]) -> Float[np.ndarray, "parameters parameters"]:
     if flat.shape[1] > _MAX_DENSE:
         return np.diag(flat.std(0))
-    return np.linalg.qr((flat - flat.mean(0)) / np.sqrt(len(flat)), mode="r").T
+    return np.transpose(np.linalg.qr((flat - flat.mean(0)) / np.sqrt(len(flat)), mode="r"))
 
 
 def _group_effects(model: Model, values: Values) -> dict[str, tuple[Array, Array]]:
@@ -85,9 +85,9 @@ def _unconstrained(traced: Traced, guide: Values) -> tuple[Values, Float[Array, 
     with NUMPYRO_LOCK:
         priors = jax.vmap(functools.partial(_group_effects, traced.model))(guide)
         centred, moved = {}, dict(guide)
-        for name, prior in priors.items():
+        for name, parts in priors.items():
             loc, scale = (
-                jax.vmap(lambda part, like: jnp.broadcast_to(part, like.shape))(p, guide[name]) for p in prior
+                jax.vmap(lambda part, like: jnp.broadcast_to(part, like.shape))(p, guide[name]) for p in parts
             )
             share = jnp.clip(1 - guide[name].var(0) / jnp.mean(scale**2, 0), 0, 1)
             centred[name] = jnp.where(jnp.ptp(scale, 0) > 0, share, 1)
@@ -116,7 +116,7 @@ def _chain(
     mean: Array,
     scale: Array,
     rows: Rows,
-    arms: ArrayLike,
+    arms: Array,
     start: Array,
     key: PRNGKeyArray,
 ) -> tuple[Values, dict[str, Array]]:

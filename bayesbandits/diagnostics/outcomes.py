@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import BetaBinomial, BinomialLogits, BinomialProbs, Distribution
 
 from bayesbandits.beliefs.protocol import Rows
@@ -118,9 +118,7 @@ def _in_chunks(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _measured(
-    measure: Measure, traced: Traced, values: Values, rows: Rows, arms: ArrayLike, key: PRNGKeyArray
-) -> Array:
+def _measured(measure: Measure, traced: Traced, values: Values, rows: Rows, arms: Array, key: PRNGKeyArray) -> Array:
     def one_row(draw: Values, row: Rows, key: PRNGKeyArray) -> Array:
         distribution, _ = traced.model.outcome(draw, row.context, row.arm, row.value, arms)
         return measure(distribution, row.outcome, key)

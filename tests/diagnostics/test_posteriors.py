@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import bayesbandits as bb
 from experiments import posteriors
 
 
@@ -35,18 +34,17 @@ def test_nuts_matches_the_published_posterior(name, data_dir):
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
-def test_the_tutorial_on_real_cheese_sales(data_dir, tmp_path, monkeypatch):
+def test_the_tutorial_on_real_cheese_sales(data_dir, tmp_path, monkeypatch, capsys):
     (tmp_path / "sales.csv").write_bytes(gzip.decompress((data_dir / "pricing" / "cheese.csv.gz").read_bytes()))
     page = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in re.findall(r"```python\n(.*?)```", page, re.S)[:4]:
         exec(block, names)
-    agent: bb.Agent = names["agent"]
-    assert "overdispersed" in str(names["poisson"].diagnose())
-    assert "overdispersed" not in str(agent.diagnose())
+    about_poisson, passed, _ = capsys.readouterr().out.partition("No problem found")
+    assert "overdispersed" in about_poisson and passed
     assert names["comparison"].index[0] == "negative binomial"
     belief = names["posterior"]["posterior"]["elasticity"]
-    nuts = agent.to_arviz(200, "nuts", groups="posterior", chains=1)["posterior"]["elasticity"]
+    nuts = names["agent"].to_arviz(200, "nuts", groups="posterior", chains=1)["posterior"]["elasticity"]
     assert abs(belief.mean() - nuts.mean()) < 0.25 * nuts.std()
     assert belief.std().item() == pytest.approx(nuts.std().item(), rel=0.25)
