@@ -47,9 +47,14 @@ def pick(scores: PerArm, available: Array, key: PRNGKeyArray) -> Array:
     return jnp.where(failed, NO_ARM, winner & 0xFFFFFF)
 
 
+def round_keys(key: PRNGKeyArray) -> PRNGKeyArray:
+    """A decision's keys: for the planner's scores, for ties, and for its next state."""
+    return jax.random.split(key, 3)
+
+
 def act(planner: Planner, situation: Situation, key: PRNGKeyArray) -> tuple[Array, Any]:
     """Choose an arm. Returns its position, or `NO_ARM` after a numerical failure, and the planner's next state."""
-    explore, tie, onward = jax.random.split(key, 3)
+    explore, tie, onward = round_keys(key)
     arm = pick(planner.scores(situation, explore), situation.available, tie)
     return arm, planner.advance(situation._replace(key=onward), arm)
 
@@ -67,6 +72,6 @@ def observe(
 
 
 def propensity(planner: Planner, situation: Situation, arm: Array, key: PRNGKeyArray) -> Array:
-    """The chance that `act` had of choosing `arm`. The arm was played, so an estimate of zero is raised."""
-    chance = planner.probabilities(situation, key)[arm]
+    """The chance that `act` had of choosing `arm`, given the same key. The arm was played, so it is never zero."""
+    chance = planner.probabilities(situation, round_keys(key)[0])[arm]
     return jnp.where(chance > 0, chance, 1 / (PROPENSITY_DRAWS + 1))

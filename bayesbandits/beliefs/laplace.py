@@ -21,8 +21,6 @@ from bayesbandits.numerics import in_float64, make_key, pytree
 # Old rows were linearised where the belief stood at its last refit. If it has moved z standard deviations since,
 # and their curvature has changed by a share c, the mode is off by about z c / 2 standard deviations.
 _DRIFT = 0.4
-# A row that curves the wrong way, such as an outlier under Student's t, may at most double a variance.
-_LEAST_PRECISION = 0.5
 
 
 class Fit(NamedTuple):
@@ -94,7 +92,13 @@ class Laplace(Indexed):
         start = jnp.asarray(0.1 * np.cos(np.arange(count)) * (count > 1))
         move, found = maximise(probe, start, (jnp.full(count, jnp.nan), jnp.eye(count)))
         (bends, axes), move = found.extra, jnp.where(counted, move + found.step, 0)
-        weights = jnp.maximum(bends, _LEAST_PRECISION - 1)
+        weights, observed = jnp.maximum(bends, 0), bends.sum()
+        if count > 1 and unresolved is None:
+            # One row's own curvature is mostly noise here, so it gives its expected information (Gauss-Newton).
+            signal, variance = self._signal(play, marginal._replace(mean=marginal.mean + times(root, move)))
+            signal = transposed_times(root, signal)
+            information = jnp.where(counted, row.weight / variance * signal * signal[:, None], 0)
+            weights, axes = eigen(information + 0 * observed)  # NaN, if the search has failed
 
         def tilt(gaussian: Gaussian, along: tuple[Array, Array]) -> tuple[Gaussian, None]:
             axis, weight = along
@@ -107,7 +111,7 @@ class Laplace(Indexed):
         offset, on_shared, on_own = marginal.design
         fitted = offset + times(on_shared, self.fitted.shared) + times(on_own, jnp.asarray(self.fitted.own)[row.arm])
         before = times(inverse, fitted - marginal.mean)
-        then, now = jnp.trace(expanded(before)[2]), bends.sum()
+        then, now = jnp.trace(expanded(before)[2]), observed
         change = 2 * jnp.abs(then - now) / (jnp.abs(then) + jnp.abs(now) + 1e-300)
         drift = jnp.nan_to_num(change * jnp.sqrt(jnp.sum((move - before) ** 2)))
         return self.replace(gaussian=gaussian, seen=self.seen + row.weight, drift=jnp.maximum(self.drift, drift))

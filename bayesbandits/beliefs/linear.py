@@ -50,6 +50,10 @@ class LinearGaussian(Indexed):
         gaussian = self.gaussian.tilted(row.arm, on_shared, on_own, pull, weight)
         return self.replace(gaussian=gaussian, seen=self.seen + row.weight, squares=self.squares - 2 * value / growth)
 
+    @property
+    def healthy(self) -> Array:
+        return super().healthy & jnp.isfinite(self.squares)
+
     @jax.jit
     def refit(self, rows: Rows | None, folded: Quadratic) -> Self:
         total = self.log_prior().plus(folded)

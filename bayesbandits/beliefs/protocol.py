@@ -99,8 +99,8 @@ class Belief(abc.ABC):
     relinearises: ClassVar[bool] = False
     # What to tell users when `healthy` is false.
     failure: ClassVar[str] = (
-        "the posterior is not finite; check that the model's likelihood is finite for these contexts and outcomes "
-        "(no log of zero, no overflow), or narrow its priors"
+        "the posterior is not finite; check that the likelihood and its slopes are finite for these contexts, arms "
+        "and outcomes (no log or root of zero, even inside jnp.where; no overflow), or narrow the priors"
     )
 
     def __init_subclass__(cls) -> None:

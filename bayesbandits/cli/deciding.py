@@ -34,7 +34,9 @@ def choose(
         return {"id": [], "arm": [], "propensity": []}
     for column in agent.model.schema.columns:
         if column.levels and (unseen := sorted(set(contexts[column.name]) - {*column.levels, ""})):
-            output.note(f"Warning: {cells.listed(unseen)} in {column.name!r} is new, and has no effect of its own.")
+            output.note(
+                f"Warning: {cells.listed(unseen)} in {column.name!r} is new, so nothing is known of its effect."
+            )
     offered = spelling.matching([tidy(text) for text in available], agent.arms) or None
     decisions = agent.choose_many(contexts, available=offered)
     return {"id": decisions.id, "arm": decisions.arm, "propensity": decisions.propensity}

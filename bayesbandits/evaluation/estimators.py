@@ -7,7 +7,8 @@ import numpy as np
 import xarray as xr
 from scipy.special import stdtrit
 
-from bayesbandits.evaluation.logged import Logged, logged
+from bayesbandits.evaluation.ledger import closed_rows
+from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
 
 ESTIMATORS = ("ips", "snips", "dr")
@@ -22,9 +23,9 @@ class WeakEvidenceWarning(UserWarning):
 def evaluate(
     policy: Any,
     contexts: Any,
-    arms: Any,
-    rewards: Any,
-    propensities: Any,
+    arms: Any = None,
+    rewards: Any = None,
+    propensities: Any = None,
     *,
     available: Any = None,
     labels: Any = None,
@@ -38,7 +39,7 @@ def evaluate(
 
     Args:
         policy: An agent, which is left as it is, or probabilities shaped (rows, arms), or one row of them for all.
-        contexts: Each row's context, or None.
+        contexts: Each row's context, or None; or a ledger from `agent.decisions()`, which needs only `rewards`.
         arms: The label of the arm that was played in each row.
         rewards: What each row earned.
         propensities: The chance that the logging policy had of playing that arm.
@@ -59,7 +60,15 @@ def evaluate(
     """
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}; pass a coverage between 0 and 1, such as 0.95")
-    log = logged(policy, contexts, arms, rewards, propensities, available, labels)
+    retired: list[Any] = []
+    if arms is None and propensities is None:
+        model = policy.model if isinstance(policy, Chooser) else None
+        as_vectors = model is not None and not model.schema.columns
+        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, as_vectors)
+        if model is not None:
+            offered = dict.fromkeys(label for each in dict.fromkeys(map(tuple, available)) for label in each)
+            retired = [label for label in offered if label not in model.arms.labels]
+    log = logged(policy, contexts, arms, rewards, propensities, available, labels, retired)
     rows, reward = np.arange(len(log.arm)), log.reward
     weight = log.policy[rows, log.arm] / log.propensity
     predicted = _predicted(log, predictions)

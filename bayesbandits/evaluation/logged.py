@@ -36,9 +36,16 @@ class Logged(NamedTuple):
 
 
 def logged(
-    policy: Any, contexts: Any, arms: Any, rewards: Any, propensities: Any, available: Any, labels: Any
+    policy: Any,
+    contexts: Any,
+    arms: Any,
+    rewards: Any,
+    propensities: Any,
+    available: Any,
+    labels: Any,
+    retired: list[Any],
 ) -> Logged:
-    """Check everything cheap first, and only then ask an agent for its probabilities."""
+    """Check everything cheap first, and only then ask an agent for its probabilities. It plays no `retired` arm."""
     reward, propensity = _numbers(rewards, "reward"), checked_propensities(propensities)
     count = len(cells.as_column(arms, "arms"))
     if not count == len(reward) == len(propensity) or not count:
@@ -50,7 +57,8 @@ def logged(
     if is_agent:
         if labels is not None:
             raise ValueError("an agent has its own labels; leave `labels` out")
-        known, schema = Arms.of([label for label in policy.model.arms.labels if label is not None]), policy.model.schema
+        live = [label for label in policy.model.arms.labels if label is not None]
+        known, schema = Arms.of([*live, *retired]), policy.model.schema
         if count * len(known) > _MAX_NUMBERS:
             raise ValueError(f"{count:,} rows of {len(known):,} arms would not fit in memory; evaluate on a sample")
     else:
@@ -60,10 +68,10 @@ def logged(
     offered = _offered(available, known, arm)
     encoded = schema.encode_many(contexts, known.labels, rows=count)
     if is_agent:
-        chances = _agent_policy(policy, encoded, offered)
+        chances = np.pad(_agent_policy(policy, encoded, offered[:, : len(live)]), [(0, 0), (0, len(retired))])
     for row in np.flatnonzero((chances * ~offered).sum(1) > 1e-6)[:1]:
         raise BadCell(int(row), "policy", "it may play an arm that was not available; give that arm probability 0")
-    seen = is_agent and _was_learned(policy, arms, encoded, arm, reward)
+    seen = is_agent and _was_learned(policy, known, encoded, arm, reward)
     return Logged(chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen)
 
 
@@ -175,12 +183,17 @@ def _keys(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows, float).view(f"V{8 * rows.shape[1]}")[:, 0]
 
 
-def _was_learned(agent: Chooser, labels: Any, encoded: np.ndarray, arm: np.ndarray, reward: np.ndarray) -> bool:
+def _was_learned(agent: Chooser, known: Arms, encoded: np.ndarray, arm: np.ndarray, reward: np.ndarray) -> bool:
     """Whether a run of rows at either end of the log or of the agent's history stands in the other too."""
     learned = agent.history.rows
     played = encoded[np.arange(len(arm)), arm] if encoded.ndim == 3 else encoded
-    here = _keys(np.column_stack([played, agent.model.arms.locate(labels)[0], reward != 0]))
-    there = _keys(np.column_stack([learned.context, learned.arm, learned.outcome != 0]))
+    # Retired arms all count as -1.
+    labels = agent.model.arms.labels
+    places = {label: place for place, label in enumerate(labels)}
+    position = np.array([places.get(label, -1) for label in known.labels])[arm]
+    held = np.where(np.array([label is None for label in labels])[learned.arm], -1, learned.arm)
+    here = _keys(np.column_stack([played, position, reward != 0]))
+    there = _keys(np.column_stack([learned.context, held, learned.outcome != 0]))
     length = min(_RUN, len(here), len(there))
     for ends, whole in ((here, there), (there, here)):
         for run in (ends[:length], ends[len(ends) - length :]):

@@ -13,7 +13,7 @@ from bayesbandits.beliefs.structure import Form, Hyper, Indices, Play, Structure
 from bayesbandits.models import densities
 from bayesbandits.models.forms import Forms, frontier, rises_with
 from bayesbandits.models.joint import Joint
-from bayesbandits.models.program import Atom, Program
+from bayesbandits.models.program import Atom, Program, steady_power
 from bayesbandits.models.roles import Layout
 from bayesbandits.models.tracing import OUTCOME, Inputs, Values
 
@@ -128,7 +128,8 @@ class Split:
                 jax.lax.slice_in_dim(indices, start, end).reshape(variable.aval.shape)
                 for variable, start, end in pieces
             ]
-            return program(hyper if program.reads(program.inputs[0]) else None, cut, Inputs.of(joint.schema, play))
+            given = hyper if program.reads(program.inputs[0]) else None
+            return program(given, cut, Inputs.of(joint.schema, play), apply=steady_power)
 
         return run
 

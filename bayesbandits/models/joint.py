@@ -13,7 +13,7 @@ from bayesbandits.arms import Arms
 from bayesbandits.beliefs.structure import Play
 from bayesbandits.models import densities
 from bayesbandits.models.lookups import looking_up_first
-from bayesbandits.models.program import Program
+from bayesbandits.models.program import Program, steady_power
 from bayesbandits.models.tracing import OUTCOME, Inputs, Statements, Values, trace
 from bayesbandits.tables import Schema
 
@@ -61,7 +61,7 @@ class Joint:
 
     def play(self, values: Values, play: Play) -> tuple[dist.Distribution, Array]:
         """The outcome's distribution and the expected reward."""
-        return self.run(self._play, values, Inputs.of(self.schema, play), {})
+        return self.run(self._play, values, Inputs.of(self.schema, play), {}, steady_power)
 
     def played(self, values: Values, inputs: Inputs) -> tuple[dist.Distribution, Array]:
         """The same, just as the function wrote it."""
@@ -74,12 +74,18 @@ class Joint:
             lambda bound: bound.reshape(()), self.program.giving(self.stated.outcome_range)(None, inputs)
         )
 
-    def run(self, program: Program, values: Values, inputs: Inputs, played: Any) -> Any:
-        """Run a part of the program with its lookups moved first."""
+    def run(self, program: Program, values: Values, inputs: Inputs, played: Any, others: Any = None) -> Any:
+        """Run a part of the program with its lookups moved first. `others` is an `apply` for its other equations."""
         given = program.inputs[1]
         counts = [len(column.levels) for column in self.schema.columns if column.levels]
         levels = dict(zip(given.categories, counts, strict=True))
-        return program(values, inputs, apply=looking_up_first(program, given.position, played, levels))
+        lookups = looking_up_first(program, given.position, played, levels)
+
+        def apply(equation: Any, read: Any) -> Any:
+            found = lookups(equation, read)
+            return others(equation, read) if found is None and others else found
+
+        return program(values, inputs, apply=apply)
 
     def pooled(self, context: Array) -> Array:
         """The context with each unseen category moved to the slot that learns from them all."""

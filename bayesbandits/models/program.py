@@ -119,6 +119,15 @@ def evaluate(equation: JaxprEqn, operands: Iterable[Any], **changes: Any) -> lis
     return list(results) if primitive.multiple_results else [results]
 
 
+def steady_power(equation: JaxprEqn, read: Read) -> Any:
+    """An `apply` that gives a power no slope at a base of zero, where JAX's is NaN: a placebo on a Hill curve."""
+    if equation.primitive.name != "pow":
+        return None
+    base, exponent = map(read, equation.invars)
+    at_zero = jax.lax.stop_gradient(jax.lax.pow(base, exponent))
+    return jnp.where(base == 0, at_zero, jax.lax.pow(jnp.where(base == 0, 1, base), exponent))
+
+
 def variables(tree: Any) -> set[Var]:
     """The variables among a pytree's atoms."""
     return {atom for atom in jax.tree.leaves(tree) if isinstance(atom, Var)}

@@ -127,7 +127,8 @@ class _Recorder(numpyro.primitives.Messenger):
         if law.support.is_discrete:
             raise ValueError(
                 f"site {name!r} is discrete, and only continuous sites can be learned; sum it out, for instance "
-                f"with a mixture distribution, or name it {OUTCOME!r} if it is the outcome"
+                f"with a mixture distribution. If it is observed, note that a play has one outcome, {OUTCOME!r}: "
+                "code several as the cases of one Categorical"
             )
         self.priors[name] = law = law.expand((*extra, *law.batch_shape)) if extra else law
         msg["value"] = self.values.get(name, jnp.zeros(law.shape()) + self.values[""])
@@ -170,8 +171,9 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool)
         if "integer or boolean type" not in str(error):
             raise
         raise ValueError(
-            "the model's function indexes with a float. Where `arms` lists numbers, its second argument is the "
-            "number; add an argument named `position` and index with that"
+            "the model's function indexes with a float. To index by arm where `arms` lists numbers, add an argument "
+            'named `position`. To index by a column of numbers, make it a category: .astype("category") in the '
+            "example table, or --categorical on the command line"
         ) from error
     wide = {
         plate

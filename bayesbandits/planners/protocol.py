@@ -60,8 +60,7 @@ class Planner:
         """Rank the arms: the available one with the highest score is played, and ties are broken at random."""
         if type(self).probabilities is Planner.probabilities:
             raise NotImplementedError(f"{type(self).__name__} must define scores() or probabilities()")
-        estimate, pick = jax.random.split(key)
-        chances = self.probabilities(situation, estimate)
+        chances, pick = self.probabilities(situation, key), jax.random.fold_in(key, 1)
         return jnp.log(jnp.maximum(chances, 1e-300)) + jax.random.gumbel(pick, chances.shape)
 
     def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
@@ -72,7 +71,10 @@ class Planner:
 
         if not self.randomised:
             return shares(key)
-        return jax.vmap(shares)(jax.random.split(key, PROPENSITY_DRAWS)).mean(0)
+        # The decision's own draw counts as one. So the played arm's estimate is never zero, and its inverse, which
+        # weights a logged row, is all but unbiased.
+        others = jax.random.split(jax.random.fold_in(key, 2), PROPENSITY_DRAWS - 1)
+        return (shares(key) + jax.vmap(shares)(others).sum(0)) / PROPENSITY_DRAWS
 
     def advance(self, situation: Situation, arm: Array) -> Any:
         """The state after a decision, whether or not its outcome ever comes."""

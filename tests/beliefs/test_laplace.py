@@ -220,3 +220,17 @@ def test_small_eigenproblems_match_lapack(size):
         values, vectors = map(np.asarray, jax.jit(jax.vmap(eigen))(matrices))
     np.testing.assert_allclose(np.sort(values), np.linalg.eigvalsh(matrices), atol=1e-9)
     np.testing.assert_allclose(vectors * values[:, None] @ vectors.mT, matrices, atol=1e-7)
+
+
+def test_a_hill_curve_with_a_placebo_is_steady_between_refits():
+    def hill(context, dose):
+        floor, gain = numpyro.sample("floor", dist.Normal(-1.0, 1.0)), numpyro.sample("gain", dist.Normal(1.0, 2.0))
+        half, power = numpyro.sample("half", dist.LogNormal(3.0, 1.0)), numpyro.sample("power", dist.LogNormal(0, 0.5))
+        ratio = (dose / half) ** power
+        numpyro.sample("y", dist.Bernoulli(logits=floor + gain * ratio / (1 + ratio)))
+
+    model, rng = bb.Model(hill, [0, 20, 80]), np.random.default_rng(0)
+    doses = np.r_[rng.choice([0, 20, 80], 55), [20] * 5]
+    y = np.r_[rng.random(55) < 0.2 + 0.6 * doses[:55] / (doses[:55] + 15), [0] * 5]
+    (mean, sd), (online, spread) = (link(learn(model, None, doses, y)[0]) for learn in (batch, live))
+    assert np.abs((online - mean) / sd).max() < 0.5 and np.abs(spread / sd - 1).max() < 0.25

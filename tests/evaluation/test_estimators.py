@@ -151,3 +151,19 @@ def test_bad_input_is_named(change, message):
 
 def test_the_docstring_example():
     assert doctest.testmod(estimators) == (0, 2)
+
+
+def test_a_ledger_counts_only_closed_decisions_and_may_name_retired_arms():
+    rng = np.random.default_rng(0)
+    model = bb.models.logistic(["a", "b", "c"], {"time": [0.0, 1.0]})
+    live = bb.Agent(model, bb.EpsilonGreedy(1.0), seed=0, expire_after=1000, default_outcome=0)
+    for _ in range(4):
+        shown = live.choose_many({"time": rng.random(1000)})
+        clicked = rng.random(1000) < np.where(shown.arm == "c", 0.8, 0.2)
+        live.observe(shown.id[clicked], np.ones(clicked.sum()))
+    ledger, candidate = live.decisions(), bb.Agent(model, bb.EpsilonGreedy(1.0))
+    candidate.retire_arm("c")
+    result = bb.evaluate(candidate, ledger, rewards=ledger["outcome"])
+    assert result.attrs["rows"] < 3001 and (result["lower"] < 0.2).all() and (result["upper"] > 0.2).all()
+    with pytest.raises(ValueError, match="rewards="):
+        bb.evaluate(candidate, ledger)

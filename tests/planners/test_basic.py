@@ -106,3 +106,11 @@ def test_profit_and_revenue_have_different_best_prices(cost, best):
 def test_a_bad_setting_is_refused(kind, value):
     with pytest.raises(ValueError, match="pass a number"):
         kind(value)
+
+
+def test_estimated_propensities_give_unbiased_weights(monkeypatch):
+    # Few draws among many arms would make the bias of a plain estimate large.
+    monkeypatch.setattr("bayesbandits.planners.protocol.PROPENSITY_DRAWS", 32)
+    agent = bb.Agent(bb.models.linear(8, 1, noise_sd=1.0), bb.Thompson(scale=0.9), seed=0)
+    decisions = agent.choose_many(np.random.default_rng(0).normal(size=(4000, 1)))
+    assert np.mean(1 / 8 / decisions.propensity) == pytest.approx(1 - (7 / 8) ** 32, abs=0.04)
