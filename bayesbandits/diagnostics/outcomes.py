@@ -1,6 +1,5 @@
 """A model's outcome distribution, evaluated for every posterior draw on every row."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.distributions import BetaBinomial, BinomialLogits, BinomialProbs, Distribution
+from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.protocol import Rows
 from bayesbandits.beliefs.structure import Structure
@@ -43,10 +42,6 @@ def log_likelihood(distribution: Distribution, outcome: Array, key: PRNGKeyArray
 
 def replicate(distribution: Distribution, outcome: Array, key: PRNGKeyArray) -> Array:
     """A fresh outcome."""
-    if isinstance(distribution, BinomialProbs | BinomialLogits | BetaBinomial):
-        # NumPyro's sampler indexes a table with the number of trials, and a context holds floats.
-        distribution = copy.copy(distribution)
-        distribution.total_count = jnp.asarray(distribution.total_count).astype(int)
     return distribution.sample(key)
 
 
