@@ -34,9 +34,7 @@ def choose(
         return {"id": [], "arm": [], "propensity": []}
     for column in agent.model.schema.columns:
         if column.levels and (unseen := sorted(set(contexts[column.name]) - {*column.levels, ""})):
-            output.note(
-                f"Warning: {cells.listed(unseen)} in {column.name!r} is new, so nothing is known of its effect."
-            )
+            output.note(f"Warning: {cells.listed(unseen)} in {column.name!r} is new, so its effect is unknown.")
     offered = spelling.matching([tidy(text) for text in available], agent.arms) or None
     decisions = agent.choose_many(contexts, available=offered)
     return {"id": decisions.id, "arm": decisions.arm, "propensity": decisions.propensity}

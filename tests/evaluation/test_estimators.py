@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit, softmax
 
+import bayesbandits as bb
 from bayesbandits.evaluation import WeakEvidenceWarning, estimators, evaluate
 from bayesbandits.evaluation.reward_model import cross_fitted
 
