@@ -27,7 +27,7 @@ def poisson_quantile(level: Array, rate: Array) -> Array:
     summed = rate <= _LARGEST_SUMMED_RATE
     small = jnp.where(summed, rate, 0.0)
 
-    def add_terms(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def add_terms(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, mass, total = state
         for _ in range(_TERMS_PER_PASS):
             short = total < level

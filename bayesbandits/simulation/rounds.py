@@ -25,7 +25,7 @@ class Setup:
 
     env: Env
     # For each of the model's positions, the environment's position of that arm, or -1 for a spare one.
-    slots: Int[Array, " arms"]
+    slots: Int[Array | np.ndarray, " arms"]
     plan: Any
     planner: Planner = static()
     width: int = static()
