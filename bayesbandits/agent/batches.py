@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from bayesbandits import step
-from bayesbandits.agent.programs import advances, decision_key, estimate_key, same_types
+from bayesbandits.agent.programs import advances, decision_key, same_types
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation
 from bayesbandits.planners.thompson import Thompson
@@ -36,7 +36,7 @@ def _choose(planner: Planner, situation: Situation, seed: Array, number: Array) 
 
 def _screen(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
     """The arm that `_choose` would play, if the bounds from a pair of beliefs leave only one; else `NO_ARM`."""
-    key, available = jax.random.split(decision_key(seed, number))[0], situation.available
+    key, available = step.round_keys(decision_key(seed, number))[0], situation.available
     one, other = (planner.scores(situation._replace(belief=belief), key) for belief in situation.belief())  # type: ignore[operator]
     floor = jnp.max(jnp.where(available, jnp.minimum(one, other), -jnp.inf))
     rivals = available & ~(jnp.maximum(one, other) < floor - 1e-9 * jnp.abs(floor))
@@ -45,11 +45,11 @@ def _screen(planner: Planner, situation: Situation, seed: Array, number: Array) 
 
 
 def _propensity(planner: Planner, situation: Situation, seed: Array, number: Array, arm: Array) -> tuple[Any, Any]:
-    return step.propensity(planner, situation, arm, estimate_key(seed, number)), planner.advance(situation, arm)
+    return step.propensity(planner, situation, arm, decision_key(seed, number)), planner.advance(situation, arm)
 
 
 def _probabilities(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
-    return planner.probabilities(situation, estimate_key(seed, number)), situation.state
+    return planner.probabilities(situation, decision_key(seed, number)), situation.state
 
 
 def _observe(planner: Planner, situation: Situation, seed: Array, arm: Array, outcome: Array) -> tuple[Any, Any]:

@@ -21,6 +21,8 @@ def observe(desk: Desk, decision: Any, outcome: Any) -> None:
         tag, number = _key(decision)
         desk.settle(number, tag, outcome, decision)
         return
+    if cells.is_cell(outcome):
+        outcome = np.full(len(decision), finite_number(outcome, "the outcome"))
     outcomes = Column("outcome").encode_many(cells.as_column(outcome, "outcomes"))
     for row in np.flatnonzero(np.isnan(outcomes))[:1].tolist():
         raise BadCell(row, "outcome", "it is empty or NaN; correct or drop that row")

@@ -44,11 +44,6 @@ def decision_key(seed: Array, number: Array) -> PRNGKeyArray:
     return jax.random.fold_in(make_key(seed), number)
 
 
-def estimate_key(seed: Array, number: Array) -> PRNGKeyArray:
-    """The key for estimating a decision's propensity, independent of the one that made it."""
-    return jax.random.fold_in(decision_key(seed, number), 1)
-
-
 def advances(planner: Planner) -> bool:
     """Whether a decision alone changes the planner's state."""
     return type(planner).advance is not Planner.advance
@@ -112,7 +107,7 @@ class Programs:
             belief, state = self.layout.unpack(packed)
             message = self._read(vector, past, now)
             situation = Situation(belief, message.context, message.available, self.plan_layout.unpack(plan), state)
-            return step.propensity(self.planner, situation, arm, estimate_key(message.seed, message.number))
+            return step.propensity(self.planner, situation, arm, decision_key(message.seed, message.number))
 
         return Round(live_round, jax.jit(propensity))
 

@@ -135,7 +135,7 @@ def test_quick_clicks_do_not_overrate_a_new_arm(pair, clock):
         batch = agent.choose_many(20)
         clock.now += 60
         clicked = batch.id[rng.random(20) < 0.1]
-        agent.observe(clicked, np.ones(len(clicked)))
+        agent.observe(clicked, 1)
         means.append(float(agent.predict()["mean"].sel(arm="c")))
     # Learning the clicks as they came would have put it near 0.98 until the first window closed.
     assert max(means) == 0.5 and max(means[35:]) < 0.2
