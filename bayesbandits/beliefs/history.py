@@ -90,7 +90,7 @@ class History:
 
     def append(self, rows: Rows) -> None:
         """Record one row, or a block of them, that the belief has already learned."""
-        if np.ndim(rows.arm) == 0 and self._held < len(self._buffer.arm):
+        if getattr(rows.arm, "ndim", 0) == 0 and self._held < len(self._buffer.arm):
             context, arm, value, outcome, weight = self._buffer
             at = self._held
             context[at], arm[at], value[at], outcome[at], weight[at] = rows

@@ -42,9 +42,9 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Qu
     by_arm = structure.own * (structure.own + len(structure.shared_names)) > _SCATTERED
     if by_arm:
         order = jnp.sort(jnp.where(counted, rows.arm, len(arms)) * size + jnp.arange(size)) % size
-        end = counted.sum()
+        end, length = counted.sum(), _TILE * min(max(size // (2 * _TILE * len(arms)), 1), 3)
     else:
-        end = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0))
+        end, length = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0)), _TILE
 
     def log_likelihood(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Array]:
         return lambda indices: structure.log_likelihood(hyper, indices, play, row.outcome)
@@ -62,7 +62,7 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Qu
 
         def add_tile(state: tuple[Array, Quadratic]) -> tuple[Array, Quadratic]:
             first, total = state
-            places = first + jnp.arange(min(_TILE, size))
+            places = first + jnp.arange(min(length, size))
             inside, places = places < end, jnp.minimum(places, size - 1)
             tile = rows.take(order[places] if by_arm else places)
             if by_arm:

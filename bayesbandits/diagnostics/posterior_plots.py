@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -11,29 +11,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.diagnostics import outcomes, rewards
 from bayesbandits.diagnostics.labelled import element_names
 from bayesbandits.diagnostics.path import belief_path, pulls_over_time, snapshot
-from bayesbandits.models.base import BaseModel
+from bayesbandits.envs.rehearsal import Learner
 from bayesbandits.numerics import in_float64, make_key
 
 _MAX_PANELS = 12
 _MAX_BANDS = 6
 _MAX_LINES = 10  # as many as Matplotlib has colours
 _MAX_ROWS = 30
-
-
-class Learner(Protocol):
-    """What the plots read from an `Agent`."""
-
-    @property
-    def model(self) -> BaseModel: ...
-    @property
-    def belief(self) -> Belief: ...
-    @property
-    def history(self) -> History: ...
 
 
 def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[str] | None = None) -> Figure:

@@ -22,7 +22,7 @@ Values = dict[str, Array]
 
 
 class Learner(Protocol):
-    """What a simulation reads from an `Agent`."""
+    """What simulations and plots read from an `Agent`."""
 
     @property
     def model(self) -> BaseModel: ...
