@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Without cached bytecode, each process that the tests start spends five more seconds on imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint docs test-lowest test-package
 
