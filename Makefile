@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Without cached bytecode, each process that the tests start spends five more seconds on imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs test-lowest test-package
+.PHONY: demo test lint docs papers-quick test-lowest test-package
 
 demo: $(VENV)/core
 	$(BIN)/bayesbandits demo
@@ -19,6 +19,9 @@ lint: $(VENV)/dev
 
 docs: $(VENV)/dev
 	$(BIN)/mkdocs build --strict
+
+papers-quick: $(VENV)/dev
+	$(BIN)/python -m experiments.papers --quick --out output/quick
 
 test-lowest: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(VENV)/lowest

@@ -94,7 +94,9 @@ _SPLITMIX = define_prng_impl(
     key_shape=(2,),
     seed=in_float64(lambda seed: _halves(_mix(seed.astype(jnp.uint64) + _GOLDEN))),
     split=in_float64(lambda key, shape: _halves(_stream(key, shape))),
-    fold_in=in_float64(lambda key, data: _halves(_mix(_join(key) ^ _mix(data.astype(jnp.uint64) + _GOLDEN)))),
+    fold_in=in_float64(
+        lambda key, data: _halves(_mix(_join(key) ^ _mix(jnp.asarray(data).astype(jnp.uint64) + _GOLDEN)))
+    ),
     random_bits=in_float64(
         lambda key, bits, shape: (_stream(key, shape) >> np.uint64(64 - bits)).astype(f"uint{bits}")
     ),

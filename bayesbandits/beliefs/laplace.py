@@ -142,7 +142,7 @@ class Laplace(Indexed):
         def fit(hyper: Hyper, earlier: Fit) -> Fit:
             def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
                 unresolved = self.replace(gaussian=earlier.gaussian, hyper=hyper)._unresolved(play)
-                exact = functools.partial(structure.log_likelihood, hyper, play=play, outcome=row.outcome)
+                exact = structure.row_likelihood(hyper, row, play)
                 return lambda indices: exact(indices) - unresolved(indices) / 2 if unresolved else exact(indices)
 
             start = earlier.gaussian.mean
@@ -188,7 +188,7 @@ class Laplace(Indexed):
 
         def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
             variance = self._marginal(play, self.gaussian.block(row.arm)).covariance[0, 0]
-            exact = functools.partial(self.structure.log_likelihood, hyper, play=play, outcome=row.outcome)
+            exact = self.structure.row_likelihood(hyper, row, play)
             return lambda indices: -derivatives(exact, indices)[2][0, 0] * variance / 2
 
         mode = self.gaussian.mean

@@ -46,10 +46,7 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Qu
     else:
         end, length = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0)), _TILE
 
-    def log_likelihood(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Array]:
-        return lambda indices: structure.log_likelihood(hyper, indices, play, row.outcome)
-
-    def expand(hyper: Hyper, centre: Params, term: Term = log_likelihood) -> Quadratic:
+    def expand(hyper: Hyper, centre: Params, term: Term = structure.row_likelihood) -> Quadratic:
         def terms(row: Rows) -> Any:
             play = structure.play(arms, row.context, row.arm, row.value)
             offset, on_shared, on_own = structure.design(hyper, play)

@@ -37,7 +37,7 @@ class LinearGaussian(Indexed):
     def condition(self, row: Rows) -> Self:
         play = self.structure.play(self.arms, row.context, row.arm, row.value)
         marginal = self._marginal(play, self.gaussian.block(row.arm))
-        found = derivatives(lambda at: self.structure.log_likelihood(self.hyper, at, play, row.outcome), marginal.mean)
+        found = derivatives(self.structure.row_likelihood(self.hyper, row, play), marginal.mean)
         value, slope, curvature = (jnp.where(row.weight == 0, 0, row.weight * part) for part in found)
         if self.structure.indices == 1:
             signal, pull, weight = jnp.ones(1), slope[0], curvature[0, 0]

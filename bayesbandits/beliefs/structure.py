@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bayesbandits.beliefs.arrow import Params, Scalar
+from bayesbandits.beliefs.protocol import Rows
 
 Hyper = Float[Array, " hypers"]
 Indices = Float[Array, " indices"]
@@ -93,6 +94,10 @@ class Structure:
         if self.indices == 1:
             return Design(offset, *(part[None] for part in transposed(np.ones(1))))
         return Design(offset, *jax.vmap(transposed)(np.eye(self.indices)))
+
+    def row_likelihood(self, hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
+        """A row's log likelihood, as a function of its indices."""
+        return lambda indices: self.log_likelihood(hyper, indices, play, row.outcome)
 
     def play(self, arms: Array, context: Array, arm: Array, value: Array) -> Play:
         """The play behind a logged row."""
