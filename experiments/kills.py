@@ -5,6 +5,7 @@ now and then it saves a snapshot. After every `kill -9`, the file and the snapsh
 """
 
 import dataclasses
+import itertools
 import multiprocessing
 import sys
 import tempfile
@@ -20,6 +21,7 @@ import bayesbandits as bb
 from experiments import common
 
 ARMS = ["a", "b", "c"]
+LEDGER = 10**6  # A loaded snapshot is checked against its ledger, so that must hold every decision.
 
 
 @dataclasses.dataclass
@@ -38,11 +40,13 @@ def write(folder: Path, slot: int, seed: int, reports: Connection) -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     rng = np.random.default_rng(seed)
-    agent = bb.Agent.open(folder / "agent.db", bb.models.bernoulli(ARMS), bb.EpsilonGreedy())
-    while True:
+    agent = bb.Agent.open(folder / "agent.db", bb.models.bernoulli(ARMS), bb.EpsilonGreedy(), ledger_size=LEDGER)
+    for round in itertools.count():
         decision, outcome = agent.choose(), int(rng.integers(2))
         agent.observe(decision, outcome)
         reports.send((decision.id, outcome))
+        if round == 0:
+            reports.recv()  # Wait for the other writer, so that both are killed at work.
         if rng.random() < 0.05:
             agent.save(folder / f"snapshot-{slot}.db")
 
@@ -60,8 +64,10 @@ def run(folder: Path, kills: int, seed: int) -> Tally:
         writers = [_started(context, folder, slot, int(rng.integers(2**31))) for slot in range(2)]
         for _, reports in writers:
             acknowledged.update([reports.recv()])
+        for _, reports in writers:
+            reports.send(None)
         for process, reports in writers:
-            time.sleep(rng.uniform(0, 0.03))
+            time.sleep(rng.uniform(0, 0.1))
             process.kill()
             process.join()
             acknowledged.update(_drained(reports))
@@ -81,7 +87,7 @@ def run(folder: Path, kills: int, seed: int) -> Tally:
 
 
 def _started(context: Any, folder: Path, slot: int, seed: int) -> tuple[Any, Connection]:
-    ours, theirs = context.Pipe(duplex=False)
+    ours, theirs = context.Pipe()
     process = context.Process(target=write, args=(folder, slot, seed, theirs), daemon=True)
     process.start()
     theirs.close()
@@ -93,7 +99,7 @@ def _drained(reports: Connection) -> list[tuple[str, int]]:
     try:
         while True:
             received.append(reports.recv())
-    except EOFError:
+    except (EOFError, ConnectionResetError):
         return received
 
 
