@@ -30,7 +30,7 @@ class Arms:
         self.table.setflags(write=False)
 
     @classmethod
-    def of(cls, arms: Any, features: Any = None, payoff: Any = None) -> "Arms":
+    def of(cls, arms: Any, features: Any = None, payoff: Any = None) -> Arms:
         """Arms from a count or a list of labels. Features and payoffs come in the same order, or by label."""
         if isinstance(arms, Arms):
             if features is not None or payoff is not None:
@@ -68,7 +68,7 @@ class Arms:
         """Where the arm with this label is."""
         try:
             return self._positions[label if type(label) is str else cells.plain(label)]
-        except (KeyError, TypeError):
+        except KeyError, TypeError:
             raise ValueError(self._unknown(label)) from None
 
     def locate(

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
@@ -10,7 +11,6 @@ from rich.table import Table
 
 from bayesbandits import envs, plot
 from bayesbandits.agent.agent import Agent
-from bayesbandits.diagnostics.arviz_versions import import_arviz
 from bayesbandits.planners.epsilon_greedy import EpsilonGreedy
 from bayesbandits.planners.lookahead import Lookahead
 from bayesbandits.planners.thompson import Thompson
@@ -71,7 +71,7 @@ def _draw_regret(results: dict[str, xr.Dataset], path: Path) -> None:
 
 def _draw_posterior(agent: Agent, path: Path) -> None:
     with plt.rc_context({"figure.constrained_layout.use": True}):
-        import_arviz().plot_pair(agent.to_arviz(), var_names=list(envs.pricing.SITES))
+        az.plot_pair(agent.to_arviz(), var_names=list(envs.pricing.SITES))
     figure = plt.gcf()
     figure.set_size_inches(12, 9)
     figure.suptitle(f"Seat pricing: the posterior after {ROUNDS} rounds of Thompson sampling")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,8 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from bayesbandits.forks import refuse_if_forked
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def in_float64(function: Callable[P, T]) -> Callable[P, T]:
+def in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run `function` in float64 without changing the caller's JAX settings."""
 
     @functools.wraps(function)
@@ -35,7 +32,7 @@ def static(**kwargs: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that JAX can carry through `jit`, `vmap` and `scan`."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
 

@@ -99,7 +99,7 @@ def _drained(reports: Connection) -> list[tuple[str, int]]:
     try:
         while True:
             received.append(reports.recv())
-    except (EOFError, ConnectionResetError):
+    except EOFError, ConnectionResetError:
         return received
 
 

@@ -54,7 +54,7 @@ Work = Callable[[], Any]
 def rounds(play: Callable[[Any, list[float]], int], contexts: Any, tape: Tape) -> Work:
     """The work of a live run: `play(context, outcomes)` chooses an arm, learns its outcome and returns the arm."""
     contexts, outcomes = list(contexts), tape.outcomes.tolist()
-    return lambda: list(map(play, contexts, outcomes))
+    return lambda: list(map(play, contexts, outcomes, strict=True))
 
 
 def measure(player: Callable[..., Work], tapes: list[Tape], settings: dict[str, Any]) -> Timing:

@@ -1,15 +1,11 @@
 import os
 import tempfile
-from importlib.metadata import version
 from pathlib import Path
 
 import matplotlib
 import pytest
 
 matplotlib.use("Agg")
-# The tests spend most of their time compiling, and older XLA has a second code generator that takes half as long.
-if version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
 
 
 def pytest_configure(config):

@@ -3,9 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayesbandits.agent import batches, files, identity, inputs, reports
@@ -21,9 +22,6 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.planners.thompson import Thompson
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 class Agent:
@@ -148,19 +146,19 @@ class Agent:
             return np.empty((0, len(roster.labels)))
         return batches.probabilities(planner, situation)[:, roster.positions]
 
-    def decisions(self) -> "pd.DataFrame":
+    def decisions(self) -> pd.DataFrame:
         """The ledger: `id`, `time`, `arm`, `propensity`, `status`, `outcome`, `available` and the context's columns."""
         with self._access as desk:
             desk.tick()
             desk.learner.flush()
             return reports.ledger_table(self._access.decisions(), desk.base)
 
-    def to_arviz(self, draws: int = 1000, method: str = "belief", context: Any = None, **options: Any) -> Any:
+    def to_arviz(self, draws: int = 1000, method: str = "belief", context: Any = None, **options: Any) -> xr.DataTree:
         """The posterior for ArviZ, drawn from the `"belief"` or by `"nuts"`; with `context`, each arm's reward too.
 
         The options are `groups`, `max_rows`, `chains` and `seed`.
         """
-        from bayesbandits.diagnostics.export import to_arviz  # ArviZ takes seconds to import.
+        from bayesbandits.diagnostics.export import to_arviz
 
         return to_arviz(
             *self._state(), draws=draws, method=method, context=context, planning=self.planning(), **options

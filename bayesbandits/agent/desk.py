@@ -67,7 +67,7 @@ class Desk:
         learner.on_failure = functools.partial(ledger.take_back, status=after_failure)
 
     @classmethod
-    def new(cls, model: BaseModel, planner: Planner, settings: Settings, seed: int) -> "Desk":
+    def new(cls, model: BaseModel, planner: Planner, settings: Settings, seed: int) -> Desk:
         """An agent that has seen nothing."""
         belief, width = model.prior(), model.schema.width
         if settings.default_outcome is not None:

@@ -112,6 +112,6 @@ def _record(module: str, name: str, fields: dict[str, Any]) -> Any:
         cls = getattr(importlib.import_module(module), name) if module.startswith(_RECORDS_FROM) else None
         if cls is not None and _is_record(cls) and cls.__module__ == module:
             return cls(**fields)
-    except (ImportError, AttributeError, TypeError):
+    except ImportError, AttributeError, TypeError:
         pass
     raise Unstorable(f"the file names the record {module}.{name}, which this version of bayesbandits cannot build")

@@ -93,8 +93,8 @@ def replay(store: Store, contents: Contents, model: BaseModel | None, planner: P
         (shown if shown is None else _recoded(shown, old, model.schema) for shown in decisions["shown"]), object
     )
     desk = _desk(contents._replace(decisions=decisions), base, roster, learner)
-    lessons, stored = map(decode, store.lessons()), 0
-    while group := list(itertools.islice(lessons, _LESSONS_AT_ONCE)):
+    stored = 0
+    for group in itertools.batched(map(decode, store.lessons()), _LESSONS_AT_ONCE, strict=False):
         arms = np.fromiter(itertools.chain.from_iterable(lesson["arms"] for lesson in group), object)
         table = np.concatenate([lesson["table"] for lesson in group])
         stored += len(arms)

@@ -122,7 +122,7 @@ def _difference(stored: Any, found: Any) -> list[str]:
                 return [str(key), *below]
         return []
     if isinstance(stored, list | tuple) and isinstance(found, list | tuple) and len(stored) == len(found):
-        return next(filter(None, map(_difference, stored, found)), [])
+        return next(filter(None, map(_difference, stored, found, strict=True)), [])
     if isinstance(stored, float) and isinstance(found, float):
         same = math.isclose(stored, found, rel_tol=1e-7, abs_tol=1e-10) or (math.isnan(stored) and math.isnan(found))
         return [] if same else [""]

@@ -14,7 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxprs_in_params
 
 # The mark is not a documented interface, so it is used only with the versions of JAX that the tests have run on.
-_TESTED = (0, 10) <= jax.__version_info__ < (0, 13)
+_TESTED = jax.__version_info__ < (0, 13)
 # Past this size, an array is better served by XLA's threads and matrix libraries.
 _LARGEST = 2**14
 # What needs no library at run time, unlike sorting, a general scatter, or linear algebra.

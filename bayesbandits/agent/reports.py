@@ -1,9 +1,8 @@
 """What an agent shows of itself: predictions as xarray, and the ledger as a table."""
 
-from typing import TYPE_CHECKING
-
 import jax
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayesbandits.agent.desk import Desk
@@ -15,9 +14,6 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.tables import cells
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _predicted = in_float64(jax.jit(lambda belief, context: jax.tree.leaves(belief.predict(context))))
 
 
@@ -28,10 +24,8 @@ def prediction(belief: Belief, context: np.ndarray, roster: Roster) -> xr.Datase
     return xr.Dataset(variables, {"arm": roster.label_array[roster.positions]})
 
 
-def ledger_table(columns: Columns, base: BaseModel) -> "pd.DataFrame":
+def ledger_table(columns: Columns, base: BaseModel) -> pd.DataFrame:
     """Decisions as a frame, with their contexts decoded. `base` is the model on the arms that the agent began with."""
-    import pandas as pd
-
     table = {
         "id": [f"{tag}-{number}" for tag, number in zip(columns["tag"], columns["number"].tolist(), strict=True)],
         "time": pd.to_datetime((columns["time"] * 1e6).astype(np.int64), unit="us", utc=True),

@@ -72,7 +72,7 @@ class Roster:
             if available.shape[1:] != self.positions.shape:
                 raise ValueError(f"available has shape {available.shape}; pass one column for each of `agent.arms`")
             masks[:, self.positions] = available
-            for row in np.flatnonzero(~masks.any(axis=1))[:1]:
+            for row in np.flatnonzero(~masks.any(axis=1))[:1].tolist():
                 raise ValueError(f"row {row}: no arm is available; offer at least one")
         else:
             for row, listed in enumerate(available):
@@ -88,7 +88,7 @@ class Roster:
         offered = set(self.labels if labels is None else labels)
         return np.array([label in offered for label in self.known.labels])
 
-    def without(self, label: Any) -> "Roster":
+    def without(self, label: Any) -> Roster:
         """The roster with this arm retired."""
         position = self.position(label)
         if len(self.labels) == 1:
@@ -97,7 +97,7 @@ class Roster:
 
     def adding(
         self, label: Any, features: Any, payoff: float | None, busy: Collection[int], reuse: bool
-    ) -> tuple["Roster", int | None]:
+    ) -> tuple[Roster, int | None]:
         """The roster with a new arm, and its position; None if a retired arm has only come back.
 
         `busy` positions still wait for outcomes. Without `reuse`, the arms only ever grow, one position at a time.

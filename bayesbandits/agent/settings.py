@@ -57,7 +57,7 @@ def finite_number(value: Any, name: str) -> float:
     """An argument that must be one finite number."""
     try:
         number = float(value if cells.is_cell(value) else np.asarray(value).item())
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         number = math.nan
     if not math.isfinite(number):
         raise ValueError(f"{name} is {value!r:.80}; pass one finite number")

@@ -29,7 +29,7 @@ _TABLES = {
     "available TEXT, context BLOB, shown BLOB, status TEXT, outcome REAL, propensity REAL",
 }
 
-FilePath = str | os.PathLike[str]
+type FilePath = str | os.PathLike[str]
 
 
 class StorageError(ValueError, OSError):
@@ -69,7 +69,9 @@ class Store:
             raise MissingFile(f"there is no {missing}")
         with self.translated():
             uri = f"{self.path.as_uri()}?mode={'rwc' if create else 'rw'}"
-            self._db = sqlite3.connect(uri, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+            self._db = sqlite3.connect(
+                uri, timeout=_PATIENCE_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+            )
             self._db.execute("PRAGMA trusted_schema = OFF")
             self._db.execute("PRAGMA synchronous = EXTRA")
 
@@ -178,7 +180,7 @@ class Store:
         """Delete the decisions that the file takes to be open."""
         self._db.execute(f"DELETE FROM decisions WHERE {_OPEN}")
 
-    def copy_log(self, source: "Store") -> None:
+    def copy_log(self, source: Store) -> None:
         """Take over another file's decisions and lessons."""
         for table in ("decisions", "lessons"):
             self._insert(table, source._db.execute(f"SELECT * FROM {table}"))

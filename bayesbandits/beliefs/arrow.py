@@ -37,10 +37,10 @@ class Params(NamedTuple):
     shared: Float[Array, " shared"]
     own: Float[Array, "arms own"]
 
-    def plus(self, other: "Params", share: Array | float = 1.0) -> "Params":
+    def plus(self, other: Params, share: Array | float = 1.0) -> Params:
         return Params(self.shared + share * other.shared, self.own + share * other.own)
 
-    def dot(self, other: "Params") -> Scalar:
+    def dot(self, other: Params) -> Scalar:
         return jnp.sum(self.shared * other.shared) + jnp.sum(self.own * other.own)
 
 
@@ -55,7 +55,7 @@ class Precision(NamedTuple):
         shared = times(self.shared, vector.shared) + transposed_times(self.border, vector.own).sum(0)
         return Params(shared, times(self.border, vector.shared) + times(self.own, vector.own))
 
-    def damped(self, share: Array) -> "Precision":
+    def damped(self, share: Array) -> Precision:
         """With `share` times its own size added to each diagonal entry (Marquardt, 1963)."""
 
         def raised(block: Array) -> Array:
@@ -97,27 +97,27 @@ class Quadratic:
         precision = Precision(columns.shared[:, :shared], columns.own[..., :shared], columns.own[..., shared:])
         return cls(centre, value, gradient, precision, jnp.zeros(()))
 
-    def at(self, centre: Params) -> "Quadratic":
+    def at(self, centre: Params) -> Quadratic:
         """The same function around another centre."""
         move = centre.plus(self.centre, -1)
         pull = self.precision.times(move)
         value = self.value + self.gradient.dot(move) - pull.dot(move) / 2
         return Quadratic(centre, value, self.gradient.plus(pull, -1), self.precision, self.weight)
 
-    def plus(self, other: "Quadratic", share: Array | float = 1.0) -> "Quadratic":
+    def plus(self, other: Quadratic, share: Array | float = 1.0) -> Quadratic:
         """This plus a multiple of the other, around this one's centre."""
         other = other.at(self.centre)
         return Quadratic(self.centre, *jax.tree.map(lambda a, b: a + share * b, self._terms, other._terms))
 
-    def __add__(self, other: "Quadratic") -> "Quadratic":
+    def __add__(self, other: Quadratic) -> Quadratic:
         with jax.enable_x64(True):
             return _sum(self, other)
 
-    def __mul__(self, factor: Array | float) -> "Quadratic":
+    def __mul__(self, factor: Array | float) -> Quadratic:
         with jax.enable_x64(True):
             return Quadratic(self.centre, *jax.tree.map(lambda term: factor * term, self._terms))
 
-    def maximised_over(self, arms: Bool[Array, " arms"]) -> "Quadratic":
+    def maximised_over(self, arms: Bool[Array, " arms"]) -> Quadratic:
         """With these arms' own parameters at their best for any shared ones, and so no longer in it."""
         chosen, (shared, border, own) = arms[:, None, None], self.precision
         root = _inverse_root(jnp.where(chosen, own, jnp.eye(own.shape[-1]))) * chosen
@@ -132,7 +132,7 @@ class Quadratic:
             self.weight,
         )
 
-    def normalised(self) -> tuple["Gaussian", Params, Scalar]:
+    def normalised(self) -> tuple[Gaussian, Params, Scalar]:
         """The normal whose log density this is, the step from the centre to its mean, and log det of its root.
 
         Where the function is not concave, the least damping that makes it so is applied first.
@@ -222,7 +222,7 @@ class Gaussian(NamedTuple):
         )
         return Params(shared, times(own_root, transposed_times(own_root, vector.own)) + times(slope, shared))
 
-    def centred_on(self, mean: Params) -> "Gaussian":
+    def centred_on(self, mean: Params) -> Gaussian:
         offset = mean.own - times(self.blocks.slope, mean.shared)
         return Gaussian(mean.shared, self.root, self.blocks._replace(offset=offset))
 
@@ -232,7 +232,7 @@ class Gaussian(NamedTuple):
     def with_block(self, arm: Array, block: Block) -> Block:
         return jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, arm, 0), self.blocks, block)
 
-    def tilted(self, arm: Array, on_shared: Array, on_own: Array, pull: Array, weight: Array) -> "Gaussian":
+    def tilted(self, arm: Array, on_shared: Array, on_own: Array, pull: Array, weight: Array) -> Gaussian:
         """Multiply the density by exp(pull · d - weight · d² / 2), and normalise it.
 
         Here d is `on_shared @ shared + on_own @ own[arm]`, less its mean.

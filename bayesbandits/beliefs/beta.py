@@ -26,11 +26,11 @@ class Counts:
     def weight(self) -> Scalar:
         return self.table.sum()
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: Counts) -> Counts:
         with jax.enable_x64(True):
             return Counts(self.table + other.table)
 
-    def __mul__(self, factor: Array | float) -> "Counts":
+    def __mul__(self, factor: Array | float) -> Counts:
         with jax.enable_x64(True):
             return Counts(self.table * factor)
 

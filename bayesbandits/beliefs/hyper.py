@@ -77,7 +77,7 @@ def quantiles(
             found = fit(mode + distance * direction, nearer)
             return found, found.log_marginal
 
-        return jax.lax.scan(visit, central, np.r_[0, _OUTWARD])[1]
+        return jax.lax.scan(visit, central, jnp.asarray(np.r_[0, _OUTWARD]))[1]
 
     down, up = jnp.split(jax.lax.map(outward, jnp.vstack([-root.T, root.T])), 2)
     drop = up[:, :1] - jnp.hstack([down[:, :0:-1], up])

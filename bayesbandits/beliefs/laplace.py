@@ -50,7 +50,7 @@ class Laplace(Indexed):
     @staticmethod
     @in_float64
     @functools.partial(jax.jit, static_argnums=0)
-    def of(structure: Structure, arms: Array) -> "Laplace":
+    def of(structure: Structure, arms: Array) -> "Laplace":  # Quoted, since jit reads it at once.
         """The prior."""
         hyper, start = structure.start()
         _, border, own = Quadratic.zero(start).precision

@@ -28,7 +28,7 @@ class LinearGaussian(Indexed):
     @staticmethod
     @in_float64
     @functools.partial(jax.jit, static_argnums=0)
-    def of(structure: Structure, arms: Array) -> "LinearGaussian":
+    def of(structure: Structure, arms: Array) -> "LinearGaussian":  # Quoted, since jit reads it at once.
         """The prior, with any hyperparameter at an unconstrained value of zero."""
         hyper, zero = jnp.zeros(structure.hypers), jnp.zeros(())
         gaussian = Quadratic.of(functools.partial(structure.log_prior, hyper), structure.start()[1]).normalised()[0]
@@ -82,7 +82,7 @@ class Opening(NamedTuple):
     def variance(self) -> Scalar:
         return (self.squares - self.total**2 / jnp.maximum(self.size, 1)) / jnp.maximum(self.size - 1, 1)
 
-    def after(self, outcome: Float[Array, " rows"], weight: Float[Array, " rows"]) -> "Opening":
+    def after(self, outcome: Float[Array, " rows"], weight: Float[Array, " rows"]) -> Opening:
         counted = weight > 0
         earlier = _before_each(counted)
         origin = jnp.where(self.size > 0, self.origin, jnp.sum(jnp.where(counted & (earlier == 0), outcome, 0)))
@@ -122,7 +122,7 @@ class NormalInverseGamma(LinearGaussian):
 
     @staticmethod
     @in_float64
-    def around(unit: LinearGaussian, noise: NoisePrior) -> "NormalInverseGamma":
+    def around(unit: LinearGaussian, noise: NoisePrior) -> NormalInverseGamma:
         """The prior, from that at a variance of one."""
         opening = Opening(*(jnp.zeros(()) for _ in range(4))) if noise.anchored else None
         return NormalInverseGamma(**vars(unit), opening=opening, noise=noise)

@@ -72,13 +72,13 @@ class Rows(NamedTuple):
     outcome: Any
     weight: Any  # 1 for a plain row, less once partly forgotten, 0 for padding
 
-    def padded(self, size: int) -> "Rows":
+    def padded(self, size: int) -> Rows:
         """Extend to `size` rows of NumPy arrays, with weightless copies of the last row."""
         extra, mode = size - len(self.arm), "edge" if len(self.arm) else "constant"
         grown = [np.pad(np.asarray(part), [(0, extra)] + [(0, 0)] * (np.ndim(part) - 1), mode) for part in self[:-1]]  # type: ignore[call-overload]
         return Rows._make([*grown, np.pad(np.asarray(self.weight), (0, extra))])
 
-    def take(self, index: Any) -> "Rows":
+    def take(self, index: Any) -> Rows:
         """The rows that a slice, a mask or an array of positions selects."""
         return Rows._make(part[index] for part in self)
 

@@ -1,13 +1,12 @@
-"""The report's ArviZ plots, as Matplotlib figures under ArviZ 0.23 and 1.x alike."""
+"""The report's ArviZ plots, as Matplotlib figures."""
 
 from typing import Any
 
+import arviz as az
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
 from matplotlib.figure import Figure
-
-from bayesbandits.diagnostics.arviz_versions import import_arviz, inference_data
 
 _COPIES = 50
 _LONGEST_LABEL = 40
@@ -16,15 +15,10 @@ _SIZE = (6.4, 3.6)
 
 def forest_plot(names: list[str], draws: Float[np.ndarray, "draws entries"]) -> Figure:
     """A row with the median and the 50% and 90% intervals for each entry."""
-    # A variable for each entry makes both versions label the rows alike.
+    # With a variable for each entry, a row is labelled by its name alone.
     entries = {name: (("chain", "draw"), draws[None, :, at]) for at, name in enumerate(_shortened(names))}
-    arviz, data = import_arviz(), inference_data({"posterior": xr.Dataset(entries)})
-    size = (5.4, 0.6 + 0.22 * len(names))
-    if _is_old(arviz):
-        axes = arviz.plot_forest(data, combined=True, hdi_prob=0.9, figsize=size, textsize=9, markersize=5)[0]
-        axes.set_title("")
-        return axes.figure
-    plot = arviz.plot_forest(data, combined=True, ci_probs=(0.5, 0.9), point_estimate="median", **_sized(size))
+    data, size = xr.DataTree.from_dict({"posterior": xr.Dataset(entries)}), (5.4, 0.6 + 0.22 * len(names))
+    plot = az.plot_forest(data, combined=True, ci_probs=(0.5, 0.9), point_estimate="median", **_sized(size))
     labels, intervals = (figure := plot.viz["figure"].item()).axes
     # As drawn, a long label runs under the intervals and the last row lies on the axis.
     labels.set_axis_off()
@@ -35,37 +29,24 @@ def forest_plot(names: list[str], draws: Float[np.ndarray, "draws entries"]) -> 
     return figure
 
 
-def distribution_plot(data: Any) -> Figure:
+def distribution_plot(data: xr.DataTree) -> Figure:
     """The outcomes' cumulative distribution beside those of the model's copies of them."""
-    arviz, data = import_arviz(), _outcomes(data)
-    if _is_old(arviz):
-        style = {"random_seed": 0, "figsize": _SIZE, "textsize": 10, "mean": False}
-        axes = arviz.plot_ppc(data, kind="cumulative", num_pp_samples=_COPIES, **style)
-        axes.legend(loc="lower right")
-        return axes.figure
-    return arviz.plot_ppc_dist(data, kind="ecdf", num_samples=_COPIES, **_sized(_SIZE)).viz["figure"].item()
+    return az.plot_ppc_dist(_outcomes(data), kind="ecdf", num_samples=_COPIES, **_sized(_SIZE)).viz["figure"].item()
 
 
-def mean_plot(data: Any) -> Figure:
+def mean_plot(data: xr.DataTree) -> Figure:
     """The outcomes' mean beside the means of the model's copies of them."""
-    arviz, data = import_arviz(), _outcomes(data)
-    if _is_old(arviz):
-        return arviz.plot_bpv(data, kind="t_stat", t_stat="mean", bpv=False, figsize=_SIZE, textsize=10).figure
-    return arviz.plot_ppc_tstat(data, t_stat="mean", **_sized(_SIZE)).viz["figure"].item()
-
-
-def _is_old(arviz: Any) -> bool:
-    return arviz.__version__.startswith("0.")
+    return az.plot_ppc_tstat(_outcomes(data), t_stat="mean", **_sized(_SIZE)).viz["figure"].item()
 
 
 def _sized(size: tuple[float, float]) -> dict[str, Any]:
     return {"backend": "matplotlib", "figure_kwargs": {"figsize": size}}
 
 
-def _outcomes(data: Any) -> Any:
+def _outcomes(data: xr.DataTree) -> xr.DataTree:
     """As floats, since ArviZ would give large counts a bin for every integer."""
     groups = ("observed_data", "posterior_predictive")
-    return inference_data({name: xr.Dataset({"y": data[name]["y"].astype(float)}) for name in groups})
+    return xr.DataTree.from_dict({name: xr.Dataset({"y": data[name]["y"].astype(float)}) for name in groups})
 
 
 def _shortened(names: list[str]) -> list[str]:

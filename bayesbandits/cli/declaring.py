@@ -137,7 +137,7 @@ def _parsed(spec: str, names: Sequence[str], option: str) -> tuple[str, dict[str
     for key, _, value in (entry.partition("=") for entry in split([rest])):
         try:
             settings[key.replace("-", "_")] = ast.literal_eval(value.capitalize())
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             settings[key.replace("-", "_")] = value
     return name, settings
 

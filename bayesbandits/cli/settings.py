@@ -28,7 +28,7 @@ class Roles(NamedTuple):
     categorical: tuple[str, ...]
 
     @classmethod
-    def of(cls, arm: str, outcome: str, context: list[str] | None, categorical: list[str] | None) -> "Roles":
+    def of(cls, arm: str, outcome: str, context: list[str] | None, categorical: list[str] | None) -> Roles:
         """Roles from the options as they were typed."""
         names = None if context is None else () if context == ["none"] else split(context)
         return cls(arm, outcome, names, split(categorical))

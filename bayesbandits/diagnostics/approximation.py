@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.diagnostics import outcomes
-from bayesbandits.diagnostics.arviz_versions import pareto_smoothed
 from bayesbandits.diagnostics.labelled import element_names
 from bayesbandits.diagnostics.outcomes import Traced, Values
 from bayesbandits.diagnostics.rewards import (
@@ -94,6 +93,15 @@ def _importance_weights(ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.n
     if ratios.min() > -1e-6:
         return np.full(len(ratios), 1 / len(ratios)), 0.0
     return pareto_smoothed(ratios)
+
+
+def pareto_smoothed(log_ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.ndarray, " draws"], float]:
+    """Normalised Pareto-smoothed importance weights, and the shape k of the ratios' tail."""
+    from arviz_stats.base import array_stats  # Slow to import, and a conjugate belief never gets here.
+
+    with np.errstate(all="ignore"):
+        log_weights, k = array_stats.psislw(-log_ratios)  # It negates its input, as leave-one-out needs.
+    return np.exp(log_weights), float(k)
 
 
 def _largest_gaps(sites: xr.Dataset, weights: Float[np.ndarray, " draws"]) -> tuple[_Gap, _Gap]:

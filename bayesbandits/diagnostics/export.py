@@ -13,7 +13,6 @@ from jaxtyping import PRNGKeyArray
 from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.diagnostics import nuts, outcomes, rewards
-from bayesbandits.diagnostics.arviz_versions import inference_data
 from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset
 from bayesbandits.diagnostics.outcomes import Values
 from bayesbandits.models.base import BaseModel
@@ -41,8 +40,8 @@ def to_arviz(
     chains: int = 2,
     seed: int = 0,
     planning: xr.Dataset | None = None,
-) -> Any:
-    """The posterior and its data, in the container that the installed ArviZ takes.
+) -> xr.DataTree:
+    """The posterior and its data, as the tree of groups that ArviZ takes.
 
     Args:
         draws: The number of draws: in all for the belief, whose independent draws are only dealt into chains
@@ -81,7 +80,7 @@ def to_arviz(
         group.attrs |= {"inference_library": "bayesbandits", "method": method, "rows_learned": history.count}
         if name in _ROW_GROUPS or method == "nuts":
             group.attrs["rows_used"] = len(export.rows.arm if name in _ROW_GROUPS else export.window.arm)
-    return inference_data(found)
+    return xr.DataTree.from_dict(found)
 
 
 class _Export:

@@ -31,7 +31,7 @@ class Traced:
     model: Model = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, model: Model) -> "Traced":
+    def of(cls, model: Model) -> Traced:
         return cls(model.prior().structure, model)
 
 

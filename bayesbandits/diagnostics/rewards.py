@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.models.draws import Draws
 from bayesbandits.models.model import Model
 
-T = TypeVar("T")
 Contexts = Float[np.ndarray, "contexts *arms width"]
 RewardDraws = Float[np.ndarray, "draws contexts live_arms"]
 
@@ -61,7 +60,7 @@ def affordable_draws(model: BaseModel) -> int:
     return min(DRAWS, max(100, _NUMBERS_IN_MEMORY // size))
 
 
-def drawn(draw: Callable[[PRNGKeyArray, int], T], model: BaseModel, key: PRNGKeyArray, count: int) -> T:
+def drawn[T](draw: Callable[[PRNGKeyArray, int], T], model: BaseModel, key: PRNGKeyArray, count: int) -> T:
     """`count` draws as NumPy arrays, made in batches of one size, which bounds the memory and the compiles."""
     size, whole = affordable_draws(model), None
     for start in range(0, count, size):

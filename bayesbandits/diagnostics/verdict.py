@@ -28,7 +28,7 @@ class Diagnosis(xr.Dataset):
     __slots__ = ()
 
     @classmethod
-    def of(cls, findings: Mapping[str, Finding], figures: Mapping[str, Any]) -> "Diagnosis":
+    def of(cls, findings: Mapping[str, Finding], figures: Mapping[str, Any]) -> Diagnosis:
         """Gather the findings; their figures replace those in `figures`."""
         variables: dict[str, Any] = {"ok": all(found.status != "warning" for found in findings.values())}
         for field in ("status", "finding", "advice"):

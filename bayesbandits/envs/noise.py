@@ -8,7 +8,7 @@ _LARGEST_SUMMED_RATE = 200.0
 _TERMS_PER_PASS = 16
 
 
-def bernoulli(key: PRNGKeyArray, chance: Array) -> Array:
+def bernoulli(key: PRNGKeyArray, chance: Array | float) -> Array:
     """1 with the given chance, and otherwise 0."""
     return (jax.random.uniform(key) < chance).astype(float)
 

@@ -61,7 +61,7 @@ class Env(abc.ABC):
         """The arms that may be played in this round."""
         return jnp.ones(len(self.arms), bool)
 
-    def encoded_for(self, schema: Schema) -> "Env":
+    def encoded_for(self, schema: Schema) -> Env:
         """This environment with its contexts as a model of that schema reads them. Runs in plain Python."""
         ours, theirs = ([(column.name, column.levels) for column in each.columns] for each in (self.schema, schema))
         if schema.width != self.schema.width or (ours and theirs and ours != theirs):

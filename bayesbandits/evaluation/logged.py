@@ -95,7 +95,7 @@ def _given_policy(policy: Any, labels: Any, count: int) -> tuple[np.ndarray, Arm
     frame = cells.as_frame(policy)
     try:
         chances = np.asarray(policy, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"policy is {policy!r:.80}; pass an agent, or each row's probability of each arm") from None
     if chances.ndim == 1:
         chances = np.broadcast_to(chances, (count, len(chances)))

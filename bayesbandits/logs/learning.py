@@ -123,14 +123,14 @@ class _Outline:
     lots: Any = None
 
     @classmethod
-    def of(cls, blocks: Iterable[Rows], size: int) -> "_Outline":
+    def of(cls, blocks: Iterable[Rows], size: int) -> _Outline:
         total = cls(size)
         for rows in blocks:
             lots = np.random.default_rng(zlib.crc32(rows.outcome.tobytes(), total.count)).random(len(rows.arm))
             total += cls(size, len(lots), rows, rows, lots)
         return total
 
-    def __add__(self, later: "_Outline") -> "_Outline":
+    def __add__(self, later: _Outline) -> _Outline:
         both = [outline for outline in (self, later) if outline.count]
         if not both:
             return self
@@ -154,14 +154,14 @@ class _Sum:
 
     @classmethod
     @in_float64
-    def of(cls, blocks: Iterable[Rows], belief: Parametric) -> "_Sum":
+    def of(cls, blocks: Iterable[Rows], belief: Parametric) -> _Sum:
         total = cls()
         for rows in blocks:
             total += cls(len(rows.arm), functools.reduce(operator.add, map(belief.summarise, chunks(rows))))
         return total
 
     @in_float64
-    def __add__(self, other: "_Sum") -> "_Sum":
+    def __add__(self, other: _Sum) -> _Sum:
         evidence = functools.reduce(operator.add, [part.evidence for part in (self, other) if part.count] or [None])
         # Fetching waits for JAX, so blocks of rows do not pile up in its queue.
         return _Sum(self.count + other.count, jax.device_get(evidence))

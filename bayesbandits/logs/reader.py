@@ -28,7 +28,7 @@ def read_log(
     decimal: str | None = None,
     missing: Sequence[str] = (),
     client: Any = None,
-) -> "Log":
+) -> Log:
     """Open a log of any size. Only its header is read until the rows are needed.
 
     Args:
@@ -115,7 +115,7 @@ class Log:
         ]
         return pd.concat(frames, ignore_index=True).infer_objects()
 
-    def layout(self, model: BaseModel) -> "Layout":
+    def layout(self, model: BaseModel) -> Layout:
         """The columns that hold what this model learns from."""
         schema = model.schema
         if schema.columns or not schema.width:

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import glob
+import itertools
 import operator
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import narwhals.stable.v2 as nw
 import pandas as pd
@@ -20,7 +21,6 @@ from bayesbandits.logs.spelling import Spelling
 from bayesbandits.logs.typed_parts import FrameRows, ParquetRows
 from bayesbandits.tables import cells
 
-T = TypeVar("T")
 _LOG_NAME = re.compile(r"[^._].*\.(parquet|pq|[ct]sv(\.gz|\.bz2|\.xz)?)", re.IGNORECASE)
 _FAN_IN = 8
 
@@ -35,7 +35,7 @@ class Source:
     delayed: bool = False
 
     @classmethod
-    def of(cls, source: Any, wanted: Sequence[str], encoding: str, spelling: Spelling, name: str = "") -> "Source":
+    def of(cls, source: Any, wanted: Sequence[str], encoding: str, spelling: Spelling, name: str = "") -> Source:
         """A file, a folder, a glob pattern, a list of those, or a frame. `wanted` marks a CSV file's header."""
         if nw.dependencies.is_dask_dataframe(source):
             rows = require("dask", "dask", "a Dask frame").delayed(FrameRows)
@@ -65,7 +65,7 @@ class Source:
         for part in self._here():
             yield from part.chunks(names)
 
-    def total(self, summarise: Callable[[Part], T], client: Any = None) -> T:
+    def total[T](self, summarise: Callable[[Part], T], client: Any = None) -> T:
         """The sum of `summarise` over the parts. With a client, Dask repeats the work of a worker that is lost."""
         if client is None:
             return functools.reduce(operator.add, map(summarise, self._here()))
@@ -73,8 +73,8 @@ class Source:
         task = dask.delayed(summarise, traverse=False)
         sums = [task(part if self.delayed else dask.delayed(part, traverse=False)) for part in self.parts]
         while len(sums) > 1:
-            groups = (sums[at : at + _FAN_IN] for at in range(0, len(sums), _FAN_IN))
-            sums = [dask.delayed(functools.reduce)(operator.add, group) for group in groups]
+            groups = itertools.batched(sums, _FAN_IN, strict=False)
+            sums = [dask.delayed(functools.reduce)(operator.add, list(group)) for group in groups]
         return client.compute(sums[0]).result()
 
     def _here(self) -> Iterator[Part]:

@@ -54,7 +54,7 @@ class Tally:
     stray: str = ""
 
     @classmethod
-    def of(cls, chunk: Chunk, name: str, most: int) -> "Tally":
+    def of(cls, chunk: Chunk, name: str, most: int) -> Tally:
         """The tally of one chunk's column."""
         column, spelling = chunk.columns[name], chunk.spelling
         numbers = spelling.plain_numbers(column)
@@ -79,7 +79,7 @@ class Tally:
         figures = (chunk.size - empty - word_count, mean, float(np.sum((known - mean) ** 2)), len(counts) - len(words))
         return cls(most, empty, *figures, word_count, len(words), _capped(counts, most), stray)
 
-    def __add__(self, other: "Tally") -> "Tally":
+    def __add__(self, other: Tally) -> Tally:
         numbers, gap = self.numbers + other.numbers, other.mean - self.mean
         share = other.numbers / max(numbers, 1)
         return Tally(
@@ -154,7 +154,7 @@ class Survey:
     spelling: Spelling | None = None
 
     @classmethod
-    def of(cls, part: Part, arm: str, outcome: str, others: Sequence[str]) -> "Survey":
+    def of(cls, part: Part, arm: str, outcome: str, others: Sequence[str]) -> Survey:
         """Survey one part. The arm and outcome of every row are checked first, as their faults explain the others."""
         limits = dict.fromkeys(others, MAX_LEVELS) | {arm: MAX_ARMS}
         total = cls(0, {name: Tally(most) for name, most in limits.items()})
@@ -166,7 +166,7 @@ class Survey:
             total += cls(chunk.size, tallies, chunk.spelling)
         return total
 
-    def __add__(self, other: "Survey") -> "Survey":
+    def __add__(self, other: Survey) -> Survey:
         tallies = {name: tally + other.tallies[name] for name, tally in self.tallies.items()}
         return Survey(self.count + other.count, tallies, self.spelling or other.spelling)
 

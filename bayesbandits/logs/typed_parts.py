@@ -28,7 +28,7 @@ class ParquetRows:
     spelling: Spelling
     start: int = 0
 
-    def split(self) -> list["ParquetRows"]:
+    def split(self) -> list[ParquetRows]:
         """The whole file, as parts of bounded size."""
         with self._query(f"SELECT count(*) FROM {_READ}") as result:
             count = result.fetchone()[0]

@@ -28,7 +28,7 @@ class BaseModel(abc.ABC):
         """The belief before any outcome."""
 
     @abc.abstractmethod
-    def with_arms(self, arms: Arms) -> "BaseModel":
+    def with_arms(self, arms: Arms) -> BaseModel:
         """The same model on other arms."""
 
     @abc.abstractmethod
@@ -70,6 +70,6 @@ def _outcome_column(outcomes: Any) -> np.ndarray:
         for row, cell in enumerate(cells.tolist()):
             try:
                 float(cell)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise BadCell(row, "outcome", f"{cell!r} is not a number; correct or drop it") from None
     return cells.astype(float, copy=False)

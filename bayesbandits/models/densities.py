@@ -52,17 +52,9 @@ def smooth_log_density(law: dist.Distribution, value: Array) -> Array:
     return jnp.sum(law.log_prob(value))
 
 
-@jax.custom_jvp
-def _softplus(logit: Array) -> Array:
-    return jnp.maximum(logit, 0) + jnp.log1p(jnp.exp(-jnp.abs(logit)))
-
-
-_softplus.defjvps(lambda tangent, _, logit: tangent * jax.nn.sigmoid(logit))
-
-
 def binomial_logit(logit: Array, trials: Array | int, successes: Array) -> Array:
     """The log likelihood of a logit. NumPyro's own has the wrong gradient at a logit of exactly zero."""
-    return jnp.sum(successes * logit - trials * _softplus(logit))
+    return jnp.sum(successes * logit - trials * jax.nn.softplus(logit))
 
 
 def typical_value(law: dist.Distribution) -> Array:
@@ -85,7 +77,7 @@ class Range(NamedTuple):
     whole: bool
 
     @classmethod
-    def of(cls, law: dist.Distribution) -> "Range":
+    def of(cls, law: dist.Distribution) -> Range:
         support = scalar_support(law)
         if isinstance(support, type(constraints.boolean)):
             return cls(0, 1, True)

@@ -27,7 +27,7 @@ from bayesbandits.models.tracing import UNSEEN_SLOTS
 from bayesbandits.numerics import in_float64
 from bayesbandits.tables import Schema
 
-_engines: weakref.WeakValueDictionary[str, "Engine"] = weakref.WeakValueDictionary()
+_engines: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 
 
 class Engine:
@@ -173,7 +173,7 @@ def _with_unseen_levels(function: Callable[..., Any], schema: Schema, arms: Arms
         return plain
     try:
         wide = Joint(function, schema, arms, widen=True)
-    except (ValueError, TypeError):  # It holds an array with an entry for each level.
+    except ValueError, TypeError:  # It holds an array with an entry for each level.
         return plain
 
     @jax.jit

@@ -91,7 +91,7 @@ class Model(BaseModel):
             return False
         try:
             wider = self.with_arms(self.arms.padded(len(self.arms) + 1))._engine.prior
-        except (ValueError, TypeError):  # The function is written for this many arms.
+        except ValueError, TypeError:  # The function is written for this many arms.
             return False
         return wider.treats_arms_like(self._engine.prior)
 
@@ -107,7 +107,7 @@ class Model(BaseModel):
             other._engine  # noqa: B018  Built now, so that a function written for fewer arms fails here.
         return other
 
-    def given(self, belief: Belief) -> "Model":
+    def given(self, belief: Belief) -> Model:
         """This model with whatever its prior takes from the first outcomes filled in."""
         return self
 

@@ -46,7 +46,7 @@ def neural(
     arm_features: Any = None,
     payoff: Any = None,
     seed: int = 0,
-) -> "NeuralModel":
+) -> NeuralModel:
     """A network that learns each arm's expected outcome, with uncertainty from its gradients.
 
     `UCB` on it is NeuralUCB, and `Thompson` is NeuralTS, whose ν is `scale`.
@@ -118,7 +118,7 @@ class NeuralModel(BaseModel):
         live = sum(label is not None for label in self.arms.labels)
         return _FORMS[self._options["form"]].start(self.arms.table, live, self._settings)
 
-    def with_arms(self, arms: Arms) -> "NeuralModel":
+    def with_arms(self, arms: Arms) -> NeuralModel:
         model = copy.copy(self)
         model.arms, model._settings = arms, self._settings_for(arms)
         return model

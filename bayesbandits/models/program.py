@@ -31,7 +31,7 @@ class Program:
         self.source = {result: equation for equation in kept for result in equation.outvars if result not in given}
 
     @classmethod
-    def trace(cls, function: Callable[..., Any], *examples: Any) -> "Program":
+    def trace(cls, function: Callable[..., Any], *examples: Any) -> Program:
         """Trace on the examples' shapes. Calls are inlined, and a repeated expression is computed once."""
         with jax.disable_jit():
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
@@ -59,7 +59,7 @@ class Program:
             inputs, jax.tree.unflatten(jax.tree.structure(shapes), map(current, jaxpr.outvars)), equations, constants
         )
 
-    def giving(self, outputs: Any, inputs: tuple[Any, ...] | None = None) -> "Program":
+    def giving(self, outputs: Any, inputs: tuple[Any, ...] | None = None) -> Program:
         """The part that computes other outputs, from other inputs if they are given."""
         return Program(self.inputs if inputs is None else inputs, outputs, self.equations, self.constants)
 

@@ -34,7 +34,7 @@ class Layout:
     n_arms: int
 
     @classmethod
-    def of(cls, joint: Joint, hypers: set[str], by_arm: bool) -> "Layout":
+    def of(cls, joint: Joint, hypers: set[str], by_arm: bool) -> Layout:
         shapes = {name: joint.free_shapes[name].shape for name in joint.latent}
         axes = {name: joint.arm_axis(name) for name in shapes if by_arm and name not in hypers}
         own = {name: (shapes[name], axis) for name, axis in axes.items() if axis is not None}

@@ -51,12 +51,12 @@ class Inputs(NamedTuple):
     features: Any
 
     @classmethod
-    def of(cls, schema: Schema, play: Play) -> "Inputs":
+    def of(cls, schema: Schema, play: Play) -> Inputs:
         codes = [play.context[place].astype(int) for place, column in enumerate(schema.columns) if column.levels]
         return cls(play.context, codes, play.position, play.arm[0], play.arm[2:])
 
     @classmethod
-    def example(cls, schema: Schema, arms: Arms) -> "Inputs":
+    def example(cls, schema: Schema, arms: Arms) -> Inputs:
         codes = [np.int64(0) for column in schema.columns if column.levels]
         return cls(np.zeros(schema.width), codes, np.int64(0), np.float64(0), arms.table[0, 2:])
 

@@ -4,7 +4,7 @@ Everything here broadcasts, and takes NumPy arrays (to solve tables) as well as 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,10 @@ import scipy.special
 
 from bayesbandits.numerics import normal_quadrature
 
-State = TypeVar("State")
 Values = Any  # a NumPy or JAX array, or a number
 
 
-def backup(
+def backup[State](
     reward: Values,
     successors: tuple[State, Values],
     value: Callable[[State], Values],
@@ -49,7 +48,7 @@ class NormalArm(NamedTuple):
     sd: Values
     seen: Values
 
-    def successors(self, pulls: Values = 1.0, nodes: int = 8) -> tuple["NormalArm", np.ndarray]:
+    def successors(self, pulls: Values = 1.0, nodes: int = 8) -> tuple[NormalArm, np.ndarray]:
         """The beliefs after k more pulls, with a new last axis of Gauss-Hermite nodes Z, and the nodes' weights.
 
         mean' = mean + sd Z √(k / (n + k)),  sd' = sd √(n / (n + k)),  n' = n + k. Only the mean varies with Z.
@@ -71,7 +70,7 @@ class BetaArm(NamedTuple):
         """The chance that the next pull succeeds."""
         return self.successes / (self.successes + self.failures)
 
-    def successors(self) -> tuple["BetaArm", Values]:
+    def successors(self) -> tuple[BetaArm, Values]:
         """The beliefs after a failure and after a success, on a new last axis, and their probabilities."""
         outcome = np.array([0.0, 1.0])
         successes, failures, chance = (_with_nodes(part) for part in (*self, self.mean))

@@ -85,7 +85,7 @@ class _Curve(NamedTuple):
         slope = np.diff(self.values[:, -2:]) / (1 - ((_POINTS - 2) / (_POINTS - 1)) ** 2)
         return (inside + slope * np.maximum(depth - 1, 0)).reshape(mean.shape)
 
-    def earlier(self, paid: np.ndarray, discount: np.ndarray, moved: np.ndarray, width: np.ndarray) -> "_Curve":
+    def earlier(self, paid: np.ndarray, discount: np.ndarray, moved: np.ndarray, width: np.ndarray) -> _Curve:
         """The curve one step earlier, where the step pays `paid` times the mean and moves it with sd `moved`."""
 
         def worth(mean: np.ndarray) -> np.ndarray:

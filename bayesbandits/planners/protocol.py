@@ -38,7 +38,7 @@ class Planner:
     # False promises that `scores` ignores its key, which makes propensities exact.
     randomised: ClassVar[bool] = True
 
-    def for_model(self, model: Any) -> "Planner":
+    def for_model(self, model: Any) -> Planner:
         """This planner with any settings that hold users' contexts or labels encoded for the model."""
         return self
 

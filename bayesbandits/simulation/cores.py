@@ -3,7 +3,7 @@
 import os
 import threading
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = os.process_cpu_count() or 1
 
 # A batched LAPACK call holds one of XLA's threads while it waits for the others to do its work. If every thread
 # is in such a call, they wait for ever. So programs that call LAPACK hold this, which leaves one thread free.

@@ -93,7 +93,7 @@ class Column:
             return self._codes.get(str(cell), len(self.levels)) if code is None else code
         try:
             number = float(cell)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             if getattr(cell, "ndim", 0) == 0 and is_empty(cell):
                 return math.nan
             raise BadCell(row, self.name, f"{cell!r} is not a number; correct it") from None
@@ -112,7 +112,7 @@ class Column:
             numbers = cells.astype(float, copy=False)
             if not np.isinf(numbers).any():
                 return numbers
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             pass
         return np.array([self.encode(cell, row) for row, cell in enumerate(cells.tolist())], float)
 

@@ -38,7 +38,7 @@ class Schema:
     columns: tuple[Column, ...] = ()
 
     @classmethod
-    def of(cls, context: Any) -> "Schema":
+    def of(cls, context: Any) -> Schema:
         """The schema of None, of a length, or of an example table."""
         if isinstance(context, Schema):
             return context
@@ -171,7 +171,7 @@ class Schema:
     def _numbers(self, context: Any) -> np.ndarray:
         try:
             return np.asarray(context, float)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             grid = np.array(context, object)
         for index, cell in np.ndenumerate(grid):
             if not cells.is_cell(cell):
@@ -187,7 +187,7 @@ class Schema:
         with np.errstate(all="ignore"):
             is_finite = math.isfinite(numbers.sum()) or np.isfinite(numbers).all()
         if not is_finite:
-            index = tuple(np.argwhere(~np.isfinite(numbers))[0])
+            index = tuple(np.argwhere(~np.isfinite(numbers))[0].tolist())
             raise ValueError(f"{_place(index)}: {numbers[index]} is not a finite number; correct it")
         return numbers
 

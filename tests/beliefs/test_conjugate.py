@@ -43,7 +43,7 @@ def mixed_case():
     root = np.diag(np.r_[2, 2, [1.5] * 3, [1] * 6])
     root[2:5, 0] = 2
     mean, precision = np.r_[0.5, -1, [0.5] * 3, [0] * 6], np.linalg.inv(root @ root.T)
-    features = np.array(list(map(design, x, arm)))
+    features = np.array(list(map(design, x, arm, strict=True)))
     covariance = np.linalg.inv(precision + features.T @ features / 0.25)
     mean = covariance @ (precision @ mean + features.T @ (y - 3) / 0.25)
     at = np.array([design(x[0], arm) for arm in range(3)])

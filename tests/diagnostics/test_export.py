@@ -8,7 +8,6 @@ from scipy import stats
 
 import bayesbandits as bb
 
-ARVIZ_0 = az.__version__.startswith("0.")
 GROUPS = {
     "posterior",
     "prior",
@@ -21,7 +20,7 @@ GROUPS = {
 
 
 def groups_of(data):
-    return set(data.groups() if ARVIZ_0 else data.children)
+    return set(data.children)
 
 
 def rates(sites, sales):
@@ -73,10 +72,7 @@ def test_arviz_summarises_and_plots_it(data, coins):
     az.plot_forest(data)
     az.plot_pair(data, var_names=["slope", "warmth"])
     az.plot_trace(data, var_names=["base"])
-    if ARVIZ_0:
-        az.plot_ppc(data, num_pp_samples=5)
-    else:
-        az.plot_ppc_dist(data, kind="ecdf", num_samples=5)
+    az.plot_ppc_dist(data, kind="ecdf", num_samples=5)
 
 
 def test_loo_matches_the_exact_leave_one_out_of_beta_counts(coins):
@@ -84,11 +80,12 @@ def test_loo_matches_the_exact_leave_one_out_of_beta_counts(coins):
     others = wins + losses + 1
     exact = np.sum(wins * np.log(wins / others) + losses * np.log(losses / others))
     loo = az.loo(coins.to_arviz())
-    assert (loo.elpd_loo if ARVIZ_0 else loo.elpd) == pytest.approx(exact, abs=0.4)
+    assert loo.elpd == pytest.approx(exact, abs=0.4)
 
 
 @pytest.mark.parametrize("which", ["shop", "coins"])
 def test_it_survives_netcdf(which, data, coins, tmp_path):
+    pytest.importorskip("h5py", reason="h5py has no build for this Python")
     before = data if which == "shop" else coins.to_arviz()
     before.to_netcdf(str(tmp_path / "posterior.nc"), engine="h5netcdf")
     after = az.from_netcdf(str(tmp_path / "posterior.nc"), engine="h5netcdf")

@@ -94,7 +94,7 @@ def network():
 class Case(NamedTuple):
     model: Callable[[], object]
     planner: object
-    contexts: list = [None] * 3  # noqa: RUF012
+    contexts: list = [None] * 3
     settings: dict = {"expire_after": 6, "default_outcome": 0}  # noqa: RUF012
     seed: int | None = 1
     changes_arms: bool = False

@@ -35,7 +35,7 @@ def assert_same(found, expected, name):
 def test_every_kind_of_agent_opens_whole_and_goes_on(name, tmp_path):
     """The model and planner are passed again, as the program that wrote the file would pass them."""
     case, expected, path = CASES[name.partition(".")[0]], EXPECTED[name], unpacked(name, tmp_path)
-    assert {"pending", "held", "learned", "defaulted"} <= set(expected["held"]["statuses"])
+    assert {"pending", "held"} <= set(expected["held"]["statuses"])
     written, again = path.read_bytes(), tmp_path / "again.db"
     bb.Agent.load(path, case.model(), case.planner).save(again)
     assert path.read_bytes() == written

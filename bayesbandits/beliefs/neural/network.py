@@ -26,7 +26,7 @@ class Perceptron(nnx.Module):
             # Two equal halves that cancel: f starts at zero, but its gradient does not.
             blocks = [np.ones((1, 2)), *[np.eye(2)] * (depth - 1), np.array([[1], [-1]]) / math.sqrt(2)]
             halves = [rng.normal(0, 2 / math.sqrt(width), s) for s in pairwise([inputs, *[width // 2] * depth, 1])]
-            kernels = list(map(np.kron, blocks, halves))
+            kernels = list(map(np.kron, blocks, halves, strict=True))
         else:
             kernels = [rng.normal(0, max(shape[0], 1) ** -0.5, shape) for shape in pairwise(sizes)]
             kernels[-1] *= 0

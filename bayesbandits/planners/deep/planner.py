@@ -196,7 +196,7 @@ class DeepValueIteration(HorizonPlanner):
             return
         # An agent undoes a failed round, and with it the step of training that was due.
         _, stored, due = np.asarray(state.counts)
-        certain = not np.isfinite(state.learner).all()
+        certain = not np.isfinite(np.asarray(state.learner)).all()
         if certain or stored + 1 >= due:
             raise ValueError(
                 f"DeepValueIteration's online training diverged{'' if certain else ', or the context is extreme'}; "

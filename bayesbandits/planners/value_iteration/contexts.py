@@ -37,7 +37,7 @@ def _row(context: Any) -> tuple[Any, ...]:
         return tuple((name, np.asarray(cell).item()) for name, cell in dict(context).items())
     try:
         row = np.atleast_1d(np.asarray(context, float))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         row = np.array([np.nan])
     if row.ndim != 1 or not np.isfinite(row).all():
         raise ValueError(f"the listed context {context!r:.60} is not a vector of numbers or a mapping from columns")
@@ -62,7 +62,7 @@ def checked_kernel(transition: Any, count: int) -> tuple[tuple[float, ...], ...]
     """A Markov kernel over `count` contexts, as plain data."""
     try:
         kernel = np.asarray(transition, float)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"transition is {transition!r:.60}; pass a square matrix of probabilities") from None
     if kernel.shape != (count, count):
         raise ValueError(

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -18,7 +18,6 @@ from bayesbandits.planners.horizon import HorizonPlanner
 from bayesbandits.planners.protocol import Situation
 
 MOST_BYTES = 2**28
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +43,7 @@ class Problem(NamedTuple):
     live: tuple[bool, ...]  # whether each position holds an arm
     progress: bool
 
-    def shown(self, sweeps: Sequence[T]) -> Iterable[T]:
+    def shown[T](self, sweeps: Sequence[T]) -> Iterable[T]:
         """The sweeps, behind a progress bar if one was asked for."""
         console = Console(stderr=True)
         return (
