@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bayesbandits.tables import BadCell, Column, Schema, cells
+from bayesbandits.tables.labels import NOWHERE, Lookup, in_arm_order
 
 MAX_ARMS = 1_000_000
 
@@ -56,8 +57,9 @@ class Arms:
         return self.labels, self.numeric, self.table.tobytes(), self.feature_schema
 
     @functools.cached_property
-    def _positions(self) -> dict[Any, int]:
-        return {label: position for position, label in enumerate(self.labels) if label is not None}
+    def lookup(self) -> Lookup:
+        """Finds a label's position."""
+        return Lookup(self.labels)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -66,10 +68,13 @@ class Arms:
 
     def position(self, label: Any) -> int:
         """Where the arm with this label is."""
-        try:
-            return self._positions[label if type(label) is str else cells.plain(label)]
-        except KeyError, TypeError:
-            raise ValueError(self._unknown(label)) from None
+        if type(label) is str:
+            position = self.lookup.positions.get(label, NOWHERE)
+        else:
+            position = self.lookup.find(label) if cells.is_cell(label) else NOWHERE
+        if position == NOWHERE:
+            raise ValueError(self._unknown(label))
+        return position
 
     def locate(
         self, labels: Any, any_number: bool = False
@@ -79,15 +84,15 @@ class Arms:
         if any_number and self.numeric:
             return self._locate_numbers(column)
         codes, values = cells.distinct(column, "arms")
-        positions = np.array([self._positions.get(value, -1) for value in values])[codes]
-        for row in np.flatnonzero(positions < 0)[:1]:
+        positions = np.array([self.lookup.find(value) for value in values])[codes]
+        for row in np.flatnonzero(positions == NOWHERE)[:1]:
             raise BadCell(int(row), "arm", self._unknown(column[row]))
         return positions, self.table[:, 0][positions]
 
     def with_arm(self, position: int, label: Any, features: Any = None, payoff: float | None = None) -> Self:
         """These arms with a new one at a spare position, or at the end."""
         label = _checked(label)
-        if label in self._positions:
+        if self.lookup.find(label) != NOWHERE:
             raise ValueError(f"there is already an arm {label!r}; give the new one another label")
         if self.numeric and not _is_quantity(label):
             raise ValueError(f"the model reads its arms as numbers, and {label!r} is not one; pass a number")
@@ -142,17 +147,19 @@ class Arms:
         return (*self.labels[:position], label, *self.labels[position + 1 :])
 
     def _unknown(self, label: Any) -> str:
-        return f"{cells.plain(label)!r} is not an arm; use one of {cells.listed(list(self._positions))}"
+        return f"{cells.plain(label)!r} is not an arm; use one of {cells.listed(list(self.lookup.positions))}"
 
     def _locate_numbers(self, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         numbers = Column("arm").encode_many(column)
         for row in np.flatnonzero(np.isnan(numbers))[:1]:
             raise BadCell(int(row), "arm", "the cell is empty; fill it in or drop that row")
-        live = np.array(list(self._positions.values()))
+        live = np.array(list(self.lookup.positions.values()))
         live = live[np.argsort(self.table[live, 0])]
         listed = self.table[live, 0]
-        nearest = np.minimum(np.searchsorted(listed, numbers), len(live) - 1)
-        return np.where(listed[nearest] == numbers, live[nearest], 0), numbers
+        nearest = np.searchsorted((listed[1:] + listed[:-1]) / 2, numbers)
+        with np.errstate(over="ignore"):
+            on_list = (numbers == listed[nearest]) | (numbers == listed[nearest].astype(np.float32))
+        return np.where(on_list, live[nearest], 0), np.where(on_list, listed[nearest], numbers)
 
 
 def _is_quantity(label: Any) -> bool:
@@ -176,7 +183,7 @@ def _labels(arms: Any) -> tuple[tuple[Any, ...], bool]:
         raise ValueError(f"got {count} arms; pass between 1 and {MAX_ARMS:,}")
     if is_count:
         return tuple(range(count)), False
-    labels = tuple(map(_checked, arms.tolist() if hasattr(arms, "tolist") else arms))
+    labels = tuple(map(_checked, cells.as_column(arms, "arms") if hasattr(arms, "__array__") else arms))
     seen: set[Any] = set()
     for label in labels:
         if label in seen:
@@ -185,21 +192,10 @@ def _labels(arms: Any) -> tuple[tuple[Any, ...], bool]:
     return labels, all(map(_is_quantity, labels))
 
 
-def _in_arm_order(given: Any, labels: Sequence[Any], what: str) -> Any:
-    """Put what is keyed by label, in a mapping or a pandas index, in the arms' order."""
-    if isinstance(given, Mapping) and any(label in given for label in labels):
-        missing = [label for label in labels if label not in given]
-        if missing:
-            raise ValueError(f"{what} lacks arm {cells.listed(missing)}; give every arm an entry")
-        return [given[label] for label in labels]
-    index = cells.row_labels(given)
-    return given.loc[list(labels)] if index is not None and set(labels) <= set(index) else given
-
-
 def _payoffs(payoff: Any, labels: Sequence[Any]) -> np.ndarray:
     if payoff is None:
         return np.ones(len(labels))
-    numbers = Column("payoff").encode_many(cells.as_column(_in_arm_order(payoff, labels, "payoff"), "payoff"))
+    numbers = Column("payoff").encode_many(cells.as_column(in_arm_order(payoff, labels, "payoff"), "payoff"))
     if len(numbers) != len(labels) or np.isnan(numbers).any():
         raise ValueError(f"payoff is {payoff!r:.80}; pass one number for each of the {len(labels)} arms")
     return numbers
@@ -208,7 +204,7 @@ def _payoffs(payoff: Any, labels: Sequence[Any]) -> np.ndarray:
 def _features(features: Any, labels: Sequence[Any]) -> tuple[Schema, np.ndarray]:
     if features is None:
         return Schema(), np.empty((len(labels), 0))
-    features = _in_arm_order(features, labels, "arm_features")
+    features = in_arm_order(features, labels, "arm_features")
     try:
         if cells.columns_of(features) is not None:
             schema = Schema.of(features)

@@ -6,6 +6,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 
 
 class BadCell(ValueError):
@@ -20,8 +21,10 @@ class BadCell(ValueError):
 
 
 def plain(cell: Any) -> Any:
-    """The Python value of a NumPy or JAX scalar."""
-    return cell.item() if getattr(cell, "ndim", None) == 0 else cell
+    """The Python value of a NumPy or JAX scalar. A float32 gives the number that it prints as, such as 19.99."""
+    if getattr(cell, "ndim", None) != 0:
+        return cell
+    return float(str(np.float32(cell))) if cell.dtype == np.float32 else cell.item()
 
 
 def is_number(cell: Any) -> bool:
@@ -57,7 +60,9 @@ def as_mapping(row: Any) -> Mapping[Any, Any] | None:
 
 def as_column(cells: Any, what: str) -> np.ndarray:
     """A one-dimensional array. A list's cells keep their own types, where NumPy would turn a mix into text."""
-    if hasattr(cells, "__array__"):
+    if nw.dependencies.is_into_series(cells):
+        column = series_cells(nw.from_native(cells, series_only=True))
+    elif hasattr(cells, "__array__"):
         column = np.asarray(cells)
     elif is_cell(cells) or isinstance(cells, Mapping | set | frozenset):
         raise ValueError(f"{what} is {cells!r}; pass a list with one entry for each row")
@@ -70,15 +75,20 @@ def as_column(cells: Any, what: str) -> np.ndarray:
     return column
 
 
+def series_cells(series: nw.Series) -> np.ndarray:
+    """A series as an array. Integers with empty cells stay integers, since floats would merge large ones."""
+    column = series.to_numpy()
+    is_rounded = column.dtype.kind == "f" and not series.dtype.is_float() and (np.abs(column) >= 2**53).any()
+    return np.array(series.to_list(), object) if is_rounded else column
+
+
 def distinct(column: np.ndarray, what: str) -> tuple[np.ndarray, list[Any]]:
     """Each cell's code and the values that the codes index. The last value is None, for missing cells."""
-    import pandas as pd  # Slow to import, and a live round never gets here.
-
     try:
         codes, values = pd.factorize(column.astype(object) if column.dtype.kind in "UST" else column)
     except TypeError:
         raise ValueError(f"{what} holds lists or mappings; each entry must be one name or number") from None
-    return codes, [*map(plain, values.tolist()), None]
+    return codes, [*map(plain, values if values.dtype == np.float32 else values.tolist()), None]
 
 
 def columns_of(table: Any, names: Sequence[Any] | None = None) -> dict[Any, np.ndarray] | None:
@@ -86,7 +96,7 @@ def columns_of(table: Any, names: Sequence[Any] | None = None) -> dict[Any, np.n
     frame = as_frame(table)
     if frame is not None:
         names = require(frame.columns, names)
-        return {name: frame.get_column(name).to_numpy() for name in names}
+        return {name: series_cells(frame.get_column(name)) for name in names}
     if isinstance(table, Mapping):
         columns = {name: as_column(table[name], f"column {name!r}") for name in require(table, names)}
         if len({len(column) for column in columns.values()}) > 1:
@@ -128,14 +138,6 @@ def require(present: Any, names: Sequence[Any] | None, where: str = "the context
             f"{where} lacks the column {listed(missing)} (it has {listed(list(present))}); add it, even if empty"
         )
     return list(names)
-
-
-def row_labels(table: Any) -> list[Any] | None:
-    """The index of a pandas frame or series, unless it only counts the rows."""
-    is_pandas = nw.dependencies.is_pandas_dataframe(table) or nw.dependencies.is_pandas_series(table)
-    if is_pandas and not hasattr(table.index, "step"):
-        return table.index.tolist()
-    return None
 
 
 def listed(values: Sequence[Any], most: int = 12) -> str:

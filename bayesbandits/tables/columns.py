@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayesbandits.tables.cells import BadCell, distinct, is_empty, is_number, plain
+from bayesbandits.tables.labels import NOWHERE, Lookup
 
 # Every level costs a weight for each arm, and a belief's size is quadratic in those weights.
 MAX_LEVELS = 256
@@ -74,23 +75,22 @@ class Column:
         return cls.of_moments(name, mean, sd, len(known) < len(numbers))
 
     @functools.cached_property
-    def _codes(self) -> dict[Any, float]:
-        # A level also answers to its text, since a log file and a web form have nothing else.
-        levels = list(enumerate(self.levels or ()))
-        as_text = {str(level): float(code) for code, level in levels if level is not None}
-        return as_text | {level: float(code) for code, level in levels}
+    def lookup(self) -> Lookup:
+        """Finds a cell among the levels."""
+        return Lookup(self.levels or ())
 
     def encode(self, cell: Any, row: int | None = None) -> float:
         """A number as it is, NaN if empty; a category as its position, or one past the last if it is unseen."""
         if self.levels is not None:
-            if type(cell) is not str or not cell:
-                cell = plain(cell)
-                if hasattr(cell, "__len__") and not isinstance(cell, str):
-                    raise BadCell(row, self.name, f"{cell!r} is not a single value; pass one")
-                if is_empty(cell):
-                    return self._codes.get(None, len(self.levels))
-            code = self._codes.get(cell)
-            return self._codes.get(str(cell), len(self.levels)) if code is None else code
+            if type(cell) is str and (code := self.lookup.positions.get(cell)) is not None:
+                return code
+            cell = plain(cell)
+            if hasattr(cell, "__len__") and not isinstance(cell, str):
+                raise BadCell(row, self.name, f"{cell!r} is not a single value; pass one")
+            if is_empty(cell):
+                return len(self.levels) - self.has_empty
+            code = self.lookup.find_spelled(cell)
+            return len(self.levels) if code == NOWHERE else code
         try:
             number = float(cell)
         except TypeError, ValueError, OverflowError:

@@ -12,9 +12,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bayesbandits.tables import cells
 from bayesbandits.tables.columns import Column
+from bayesbandits.tables.labels import NOWHERE, Lookup, row_order
+from bayesbandits.tables.titles import in_entry_order, titles_in
 
 # The arms' labels by position. None marks a position that needs no context.
 Labels = Sequence[Any]
+# Each costs a weight for every arm, and most tables never need one.
+_MOST_GAPS = 8
 
 
 class _Feature(NamedTuple):
@@ -36,6 +40,8 @@ class Schema:
 
     width: int = 0
     columns: tuple[Column, ...] = ()
+    # What a vector's entries were called in the first table that an agent was given.
+    titles: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @classmethod
     def of(cls, context: Any) -> Schema:
@@ -63,6 +69,25 @@ class Schema:
         """The columns' names; for a vector, `x0`, `x1` and so on."""
         return tuple(column.name for column in self.columns) or tuple(f"x{index}" for index in range(self.width))
 
+    @property
+    def typical(self) -> Float[np.ndarray, " width"]:
+        """An ordinary encoded context: the example's means and first levels, or a vector of ones."""
+        return np.array([column.mean for column in self.columns] or np.ones(self.width))
+
+    def titled(self, titles: Sequence[str]) -> Schema:
+        """This schema with names for its vector's entries, unless it has some or these do not fit."""
+        fits = not (self.columns or self.titles) and len(titles) == self.width > 1 and set(titles) != set(self.names)
+        return dataclasses.replace(self, titles=tuple(titles)) if fits else self
+
+    def is_many(self, context: Any, labels: Labels) -> bool:
+        """Whether this is a table of several rows that are not labelled by arm, and so may be several rounds'."""
+        if (frame := cells.as_frame(context)) is not None:
+            return len(frame) > 1 and row_order(context, _live(labels), "the context") is None
+        if isinstance(context, Mapping):
+            columns = [context.get(column.name, "") for column in self.columns]
+            return bool(columns) and not any(map(cells.is_cell, columns)) and len(columns[0]) > 1
+        return type(context) in (list, tuple) and len(context) > 1 and cells.as_mapping(context[0]) is not None
+
     def encode_one(self, context: Any, labels: Labels = ()) -> Float[np.ndarray, "*arms width"]:
         """One round's context as a new array: a single row, or one for each arm's position."""
         if context is None:
@@ -77,7 +102,7 @@ class Schema:
         if vector.shape == (self.width,) and math.isfinite(sum(vector.tolist())):
             return vector.copy()
         if vector.ndim == 2 and vector.shape[1] == self.width:
-            return self._rows_to_arms(self._finite(vector.copy()), labels, cells.row_labels(context))
+            return self._rows_to_arms(self._finite(vector.copy()), labels, context)
         if vector.ndim > 1 or vector.size != self.width:
             raise self._wrong_shape(vector.shape)
         return self._finite(vector.flatten())
@@ -110,6 +135,22 @@ class Schema:
         empty = xp.isnan(value)
         number = (xp.where(empty, mean, value) - mean) / sd
         return xp.where(marks_empty, empty, xp.where(np.isnan(level), number, value == level))
+
+    def gaps(self, raw: Float[ArrayLike, "... width"]) -> Float[Array, "... gaps"]:
+        """Indicators of empty numbers in the columns for which `features` has none, named by `gap_names`."""
+        empty = jnp.isnan(jnp.asarray(raw))
+        return jnp.stack([empty[..., group].any(-1) for group in self.gap_columns], -1).astype(float)
+
+    @functools.cached_property
+    def gap_columns(self) -> list[np.ndarray]:
+        """The number columns that were full in the example. Past eight of them, neighbours form one group."""
+        full = [at for at, column in enumerate(self.columns) if column.levels is None and not column.has_empty]
+        return np.array_split(full, min(len(full), _MOST_GAPS)) if full else []
+
+    @property
+    def gap_names(self) -> tuple[str, ...]:
+        """The names of what `gaps` returns."""
+        return tuple(" or ".join(str(self.names[at]) for at in group) for group in self.gap_columns)
 
     def filled(self, raw: Float[ArrayLike, "... width"]) -> Float[Array, "... width"]:
         """The raw encoding with each empty number replaced by the example's mean."""
@@ -169,6 +210,8 @@ class Schema:
         )
 
     def _numbers(self, context: Any) -> np.ndarray:
+        if self.width > 1 and (titles := titles_in(context)):
+            context = in_entry_order(context, self.titled(titles).titles, self.names)
         try:
             return np.asarray(context, float)
         except TypeError, ValueError, OverflowError:
@@ -197,7 +240,7 @@ class Schema:
             if cells.is_cell(context):
                 context = [context]
             if cells.as_frame(context) is not None or not all(map(cells.is_cell, context)):
-                return self._rows_to_arms(self._many(context, ()), labels, cells.row_labels(context))
+                return self._rows_to_arms(self._many(context, ()), labels, context)
             if len(context) != self.width:
                 raise self._wrong_shape((len(context),))
             mapping = dict(zip(self.names, context, strict=True))
@@ -217,11 +260,11 @@ class Schema:
 
     def _is_by_label(self, mapping: Mapping[Any, Any], labels: Labels) -> bool:
         has_columns = bool(self.columns) and all(name in mapping for name in self.names)
-        return not has_columns and any(label in mapping for label in labels)
+        return not has_columns and max(map(Lookup(list(mapping)).find_spelled, labels), default=NOWHERE) != NOWHERE
 
     def _by_label(self, mapping: Mapping[Any, Any], labels: Labels, many: bool = False) -> np.ndarray:
-        live = [label for label in labels if label is not None]
-        missing = [label for label in live if label not in mapping]
+        live, keys, contexts = _live(labels), Lookup(list(mapping)), list(mapping.values())
+        missing = [label for label in live if keys.find_spelled(label) == NOWHERE]
         if len(missing) == len(live):
             raise ValueError(
                 f"the context is a mapping with the keys {cells.listed(list(mapping))}, but the model was built for "
@@ -229,24 +272,22 @@ class Schema:
             )
         if missing:
             raise ValueError(f"there is no context for arm {cells.listed(missing)}; pass one for every arm")
-        parts = []
+        parts, schema = [], self.titled(titles_in(mapping))
         for label in live:
+            context = contexts[keys.find_spelled(label)]
             try:
-                parts.append(self._many(mapping[label], ()) if many else self.encode_one(mapping[label]))
+                parts.append(schema._many(context, ()) if many else schema.encode_one(context))
             except ValueError as error:
                 raise ValueError(f"arm {label!r}, {error}") from None
         if len({part.shape for part in parts}) > 1:
             raise ValueError("the arms have different numbers of contexts; pass one for every arm in every row")
         return _at_positions(np.stack(parts, axis=-2), labels)
 
-    def _rows_to_arms(self, rows: np.ndarray, labels: Labels, index: list[Any] | None = None) -> np.ndarray:
+    def _rows_to_arms(self, rows: np.ndarray, labels: Labels, table: Any = None) -> np.ndarray:
         if len(rows) == 1:
             return rows[0]
-        live = [label for label in labels if label is not None]
-        if index is not None and len(index) == len(live) and set(index) == set(live):
-            row_of = {label: row for row, label in enumerate(index)}
-            rows = rows[[row_of[label] for label in live]]
-        return _at_positions(rows, labels)
+        order = row_order(table, _live(labels), "the context")
+        return _at_positions(rows if order is None else rows[order], labels)
 
     def _many(self, contexts: Any, labels: Labels) -> np.ndarray:
         if cells.is_cell(contexts):
@@ -270,15 +311,15 @@ class Schema:
     def _needs_row_by_row(self, first: Any) -> bool:
         """Whether a list that starts with this context is neither an array nor a list of plain table rows."""
         if not self.columns:
-            return first is None or isinstance(first, Mapping)
+            return first is None or isinstance(first, Mapping) or cells.as_frame(first) is not None
         row = cells.as_mapping(first)
         return row is None or not all(name in row and cells.is_cell(row[name]) for name in self.names)
 
     def _row_by_row(self, contexts: Any, labels: Labels) -> np.ndarray:
-        rows = []
+        rows, schema = [], self.titled(titles_in(contexts))
         for number, context in enumerate(contexts):
             try:
-                rows.append(self.encode_one(context, labels))
+                rows.append(schema.encode_one(context, labels))
             except ValueError as error:
                 raise ValueError(f"row {number}, {error}") from None
         shape = max((row.shape for row in rows), key=len, default=(self.width,))
@@ -294,6 +335,10 @@ class Schema:
                 raise self._wrong_shape(grid.shape)
             table = dict(zip(self.names, grid.T, strict=True))
         return np.stack([column.encode_many(table[column.name]) for column in self.columns], axis=-1)
+
+
+def _live(labels: Labels) -> list[Any]:
+    return [label for label in labels if label is not None]
 
 
 def _at_positions(per_arm: np.ndarray, labels: Labels) -> np.ndarray:
