@@ -4,9 +4,9 @@ from . import plot as plot
 from .agent.agent import Agent as Agent
 from .agent.decision import Decision as Decision
 from .agent.decision import Decisions as Decisions
-from .agent.desk import DuplicateOutcome as DuplicateOutcome
-from .agent.desk import ExpiredDecision as ExpiredDecision
-from .agent.desk import UnknownDecision as UnknownDecision
+from .agent.refusals import DuplicateOutcome as DuplicateOutcome
+from .agent.refusals import ExpiredDecision as ExpiredDecision
+from .agent.refusals import UnknownDecision as UnknownDecision
 from .agent.storage import StorageError as StorageError
 from .beliefs.protocol import Belief as Belief
 from .beliefs.protocol import Moments as Moments

@@ -108,6 +108,16 @@ def make_key(seed: ArrayLike) -> PRNGKeyArray:
     return jax.random.key(seed, impl=_SPLITMIX)
 
 
+def with_usable_key[T](draw: Callable[[PRNGKeyArray], T], key: PRNGKeyArray) -> T:
+    """`draw(key)`, traced again with a key of JAX's default kind if it calls a sampler that takes no other."""
+    try:
+        return draw(key)
+    except NotImplementedError as error:
+        if "threefry" not in str(error):
+            raise
+    return draw(threefry_key(key))
+
+
 def threefry_key(key: PRNGKeyArray) -> PRNGKeyArray:
     """A key of JAX's default kind, for samplers that accept no other (Poisson, and so any NumPyro outcome)."""
     return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")

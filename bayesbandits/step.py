@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
-from bayesbandits.numerics import in_float64
+from bayesbandits.numerics import in_float64, with_usable_key
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation, best_arms
 
 NO_ARM = -1
@@ -55,8 +55,8 @@ def round_keys(key: PRNGKeyArray) -> PRNGKeyArray:
 def act(planner: Planner, situation: Situation, key: PRNGKeyArray) -> tuple[Array, Any]:
     """Choose an arm. Returns its position, or `NO_ARM` after a numerical failure, and the planner's next state."""
     explore, tie, onward = round_keys(key)
-    arm = pick(planner.scores(situation, explore), situation.available, tie)
-    return arm, planner.advance(situation._replace(key=onward), arm)
+    arm = pick(with_usable_key(lambda key: planner.scores(situation, key), explore), situation.available, tie)
+    return arm, with_usable_key(lambda key: planner.advance(situation._replace(key=key), arm), onward)
 
 
 def observe(
@@ -71,7 +71,12 @@ def observe(
     return situation.belief.update(situation.context, arm, outcome, weight), state
 
 
+def probabilities(planner: Planner, situation: Situation, key: PRNGKeyArray) -> PerArm:
+    """Each arm's chance of being chosen."""
+    return with_usable_key(lambda key: planner.probabilities(situation, key), key)
+
+
 def propensity(planner: Planner, situation: Situation, arm: Array, key: PRNGKeyArray) -> Array:
     """The chance that `act` had of choosing `arm`, given the same key. The arm was played, so it is never zero."""
-    chance = planner.probabilities(situation, round_keys(key)[0])[arm]
+    chance = probabilities(planner, situation, round_keys(key)[0])[arm]
     return jnp.where(chance > 0, chance, 1 / (PROPENSITY_DRAWS + 1))

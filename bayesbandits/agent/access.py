@@ -1,7 +1,6 @@
 """How a call gets at an agent's state: under a lock, and for an agent on a file, inside a transaction too."""
 
 import contextlib
-import copy
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,9 +8,10 @@ from typing import Any
 
 from bayesbandits.agent import files, snapshot
 from bayesbandits.agent.desk import Desk
-from bayesbandits.agent.encoding import decode, encode
+from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode
 from bayesbandits.agent.learner import Journal
 from bayesbandits.agent.ledger import Columns
+from bayesbandits.agent.replay import replayed
 from bayesbandits.agent.roster import Roster
 from bayesbandits.agent.storage import FilePath, Head, StorageError, Store
 from bayesbandits.forks import refuse_if_forked
@@ -92,7 +92,7 @@ class SharedAccess(Access):
         refuse_if_forked()
         with self._lock:
             try:
-                if not self._closed and self.desk.notes != self._notes:
+                if not self._closed and self._checked_notes() != self._notes:
                     with self:
                         pass
                 if not self._closed:
@@ -105,9 +105,9 @@ class SharedAccess(Access):
     def _call(self) -> Iterator[None]:
         if self._closed:
             raise StorageError(f"this agent was closed; open {self.store.path} again")
-        refusal = None
+        refusal, notes_edited = None, self._checked_notes() != self._notes
         with self.store.transaction(write=True):
-            self._catch_up()
+            self._catch_up(notes_edited)
             self._stale = True
             try:
                 yield
@@ -119,33 +119,42 @@ class SharedAccess(Access):
         if refusal is not None:
             raise refusal
 
+    def _checked_notes(self) -> Encoded:
+        """The notes as the file would hold them. An edit that it cannot hold is undone."""
+        try:
+            return self.desk.notes.encoded()
+        except Unstorable as error:
+            self.desk.notes.replace(decode(self._notes))
+            raise Unstorable(f"in the notes, {error}. They are back as they were, and this call did nothing") from None
+
     def _adopt(self, desk: Desk) -> None:
         """Make a freshly read agent the one in use. Closed decisions stay in the file only."""
-        desk.seed, desk.tag, desk.archive = self.desk.seed, self.desk.tag, self.store.status
-        desk.ledger.keep = 0
-        self.desk, self._notes = desk, copy.deepcopy(desk.notes)
+        for own in ("seed", "seeded", "tag", "read_clock"):
+            setattr(desk, own, getattr(self.desk, own))
+        desk.archive, desk.ledger.keep = self.store.status, 0
+        self.desk, self._notes, self._tracked = desk, desk.notes.encoded(), files.tracking(desk)
+        self._has_tracking = False
         self._start_journal()
 
     def _start_journal(self) -> None:
         self.desk.learner.journal, self.desk.ledger.changed, self._roster = Journal(), set(), self.desk.roster
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, notes_edited: bool) -> None:
         head = self.store.head()
         if head.version == self._head.version and not self._stale:
             return
         if head.identity != self._head.identity:
             raise StorageError(f"another agent was saved over {self.store.path}; open it again to go on with that one")
-        notes, edited = self.desk.notes, self.desk.notes != self._notes
+        notes = self.desk.notes
         changes = self.store.changes_after(self._head.revision)
         can_follow, self._stale = not self._stale and len(changes) == head.revision - self._head.revision > 0, True
         if can_follow:
             self._follow([decode(change) for change in changes], head)
         else:
             self._reload()
-        if not edited:
-            notes.clear()
-            notes.update(decode(self.store.part("notes")))
-            self._notes = copy.deepcopy(notes)
+        if not notes_edited:
+            self._notes = self.store.part("notes")
+            notes.replace(decode(self._notes))
         self.desk.notes, self._head, self._stale = notes, head, False
 
     def _follow(self, changes: list[dict[str, Any]], head: Head) -> None:
@@ -156,7 +165,9 @@ class SharedAccess(Access):
         desk.ledger.merge(self.store.decisions(desk.ledger.width, numbers=numbers))
         if any(change["roster"] for change in changes):
             desk.roster = Roster(*decode(self.store.part("roster")))
-        desk.round, desk.now = head.round, head.now
+        if any(change.get("tracking") for change in changes):
+            self._tracked = decode(self.store.part("tracking"))
+        files.track(desk, head, self._tracked)
         self._start_journal()
 
     def _reload(self) -> None:
@@ -171,8 +182,9 @@ class SharedAccess(Access):
         desk, store, journal = self.desk, self.store, self.desk.learner.journal
         assert journal is not None
         numbers = sorted(desk.ledger.changed or ())
-        new_roster, new_notes = desk.roster is not self._roster, desk.notes != self._notes
-        if not (numbers or journal.calls or new_roster or new_notes):
+        notes, tracked = desk.notes.encoded(), files.tracking(desk)
+        new_roster, new_notes = desk.roster is not self._roster, notes != self._notes
+        if not (numbers or journal.calls or new_roster or new_notes or tracked["titles"] != self._tracked["titles"]):
             return
         head = files.next_head(desk, self._head)
         head = head._replace(backlog=head.backlog + max(journal.work, 1))
@@ -183,17 +195,21 @@ class SharedAccess(Access):
         if new_roster:
             store.write("parts", "roster", files.encoded_roster(desk.roster))
         if new_notes:
-            store.write("parts", "notes", encode(desk.notes))
+            store.write("parts", "notes", notes)
+        # A file without this part implies it from its decisions, which holds only until the first slate.
+        new_tracking = tracked != self._tracked or not self._has_tracking
+        if new_tracking:
+            store.write("parts", "tracking", encode(tracked))
         if journal.work <= _MOST_BACKLOG:
             # Without this record the others find a gap, and load the snapshot below instead.
-            change = {"calls": journal.calls, "decisions": numbers, "roster": new_roster}
+            change = {"calls": journal.calls, "decisions": numbers, "roster": new_roster, "tracking": new_tracking}
             store.write("changes", head.revision, encode(change))
         if head.backlog > _MOST_BACKLOG:
             store.write("parts", "learner", encode(snapshot.describe(desk.learner)))
             store.drop_changes(head.snapshot_revision)
             head = head._replace(snapshot_revision=head.revision, backlog=0)
         store.write_head(head)
-        self._head, self._notes = head, copy.deepcopy(desk.notes) if new_notes else self._notes
+        self._head, self._notes, self._tracked, self._has_tracking = head, notes, tracked, True
         self._start_journal()
 
 
@@ -213,7 +229,7 @@ def open_file(
                 desk, contents = None, files.read(store, closed=False)
                 head = contents.head
                 if replay:
-                    desk = files.replay(store, contents, model, planner)
+                    desk = replayed(store, contents, model, planner)
                     head = files.write(store, desk, head)
             if not head.shared:
                 head = head._replace(shared=True)

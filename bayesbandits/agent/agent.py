@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,8 +13,11 @@ from bayesbandits.agent import batches, files, identity, inputs, reports
 from bayesbandits.agent.access import Access, open_file
 from bayesbandits.agent.decision import Decision, Decisions
 from bayesbandits.agent.desk import Desk
-from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings, stream, whole_number
+from bayesbandits.agent.notes import Notes
+from bayesbandits.agent.replay import replayed
+from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings, whole_number
 from bayesbandits.agent.storage import FilePath, Store
+from bayesbandits.agent.timeline import Clock
 from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.forks import refuse_if_forked
@@ -39,6 +42,7 @@ class Agent:
             learned when its window closes, so that quick outcomes do not get ahead of missing ones.
         half_life: The age at which an outcome counts half, measured from its decision. Without it, none is forgotten.
         ledger_size: How many of the latest closed decisions `decisions()` remembers. An opened file keeps them all.
+        clock: A function that gives the time, as seconds since 1970 or as a `datetime`; by default the system's.
     """
 
     def __init__(
@@ -51,28 +55,32 @@ class Agent:
         half_life: Duration | None = None,
         *,
         ledger_size: int = LEDGER_SIZE,
+        clock: Clock | None = None,
     ) -> None:
-        self._access = Access(
-            _new(model, planner, seed, Settings(expire_after, default_outcome, half_life, ledger_size))
-        )
+        settings = Settings(expire_after, default_outcome, half_life, ledger_size)
+        self._access = Access(_new(model, planner, seed, settings, _checked_clock(clock)))
 
     def choose(self, context: Any = None, available: Collection[Any] | None = None) -> Decision:
         """Choose an arm for this context, from the labels in `available` or else from all."""
         with self._access as desk:
             roster = desk.roster
             offer = roster.everything if available is None else roster.offer(available)
-            return desk.decide(desk.base.schema.encode_one(context, roster.live.labels), offer)
+            decision = desk.decide(desk.base.schema.encode_one(context, roster.live.labels), offer)
+            desk.note_titles(context)
+            return decision
 
     def choose_many(self, contexts: Any, available: Any = None) -> Decisions:
         """Choose for many rows at once, with an independent draw for each.
 
         Args:
             contexts: A context for each row; for a model without one, the number of rows.
-            available: One list of labels, a list for each row, or a boolean array with a column for each of `arms`.
+            available: One list of labels, a list for each row, or a boolean table with a column for each of `arms`.
         """
         with self._access as desk:
             encoded = inputs.contexts(desk, contexts)
-            return desk.decide_many(encoded, *desk.roster.offers(available, len(encoded)))
+            decisions = desk.decide_many(encoded, *desk.roster.offers(available, len(encoded)))
+            desk.note_titles(contexts)
+            return decisions
 
     def rank(
         self, context: Any = None, k: int | None = None, available: Collection[Any] | None = None
@@ -80,7 +88,8 @@ class Agent:
         """The top `k` distinct arms, best first; all of them by default.
 
         Each place is a decision of its own among the arms not yet placed. Its propensity is the chance of that arm
-        given the places above it, so the product of the propensities is the chance of the whole list.
+        given the places above it, so the product of the propensities is the chance of the whole list. The list
+        is one round, for `expire_after` and `half_life`.
         """
         with self._access as desk:
             roster = desk.roster
@@ -88,11 +97,9 @@ class Agent:
             count = len(left) if k is None else whole_number(k, "k", least=1)
             if count > len(left):
                 raise ValueError(f"k is {k}, but only {len(left)} arms are available; ask for at most that many")
-            encoded, ranking = desk.base.schema.encode_one(context, roster.live.labels), []
-            for _ in range(count):
-                ranking.append(desk.decide(encoded, roster.offer(left)))
-                left.remove(ranking[-1].arm)
-            return ranking
+            slate = desk.decide_slate(desk.base.schema.encode_one(context, roster.live.labels), left, count)
+            desk.note_titles(context)
+            return slate
 
     def observe(self, decision: Decision | str | Decisions | Collection[Decision | str], outcome: Any) -> None:
         """Learn the outcome of a decision, given as itself or as its id; or those of many, all or none.
@@ -109,16 +116,20 @@ class Agent:
         """Learn from logged rows, oldest first. `contexts` is None for a model without a context."""
         with self._access as desk:
             desk.update(inputs.rows(desk, contexts, arms, outcomes))
+            desk.note_titles(contexts)
 
-    def absorb(self, change: Callable[[Belief, History], Belief]) -> None:
+    def absorb(self, change: Callable[[Belief, History], Belief], titles: Sequence[str] = ()) -> None:
         """Take the belief that `change(belief, history)` returns, with the history as it leaves it.
 
         This is how a log too large for `update` is learned. If `change` raises, the agent stays as it was.
+        `titles` are the log's names for the entries of a vector context.
         """
         with self._access as desk:
-            belief, history = desk.belief(), desk.history()
+            desk.tick()
+            belief, history = desk.learner.current(desk.clock), desk.learner.current_history(desk.clock)
             count, revised = history.count, in_float64(change)(belief, history)
             desk.learner.replace(inputs.belief(revised, belief), history, desk.clock, history.count - count)
+            desk.entitle(tuple(titles))
 
     def add_arm(self, arm: Any, features: Any = None, payoff: float | None = None) -> None:
         """Offer a new arm, keeping all that was learned. A retired label comes back with what was known of it."""
@@ -133,7 +144,7 @@ class Agent:
     def predict(self, context: Any = None) -> xr.Dataset:
         """Over `arm`: the expected reward's `mean` and `sd`, and the next outcome's `outcome_mean` and `outcome_sd`."""
         with self._access as desk:
-            encoded = desk.base.schema.encode_one(context, desk.roster.live.labels)
+            encoded = inputs.one_round(desk, context)
             return reports.prediction(desk.belief(), encoded, desk.roster)
 
     def probabilities(self, contexts: Any, available: Any = None) -> np.ndarray:
@@ -151,7 +162,7 @@ class Agent:
         with self._access as desk:
             desk.tick()
             desk.learner.flush()
-            return reports.ledger_table(self._access.decisions(), desk.base)
+            return reports.ledger_table(desk.as_of_now(self._access.decisions()), desk.base)
 
     def to_arviz(self, draws: int = 1000, method: str = "belief", context: Any = None, **options: Any) -> xr.DataTree:
         """The posterior for ArviZ, drawn from the `"belief"` or by `"nuts"`; with `context`, each arm's reward too.
@@ -220,6 +231,9 @@ class Agent:
     def belief(self, belief: Belief) -> None:
         with self._access as desk:
             belief = inputs.belief(belief, desk.belief())
+            # The belief may hold the decisions that were due, so they must not be learned after it.
+            desk.timeline.confirm()
+            desk.tick()
             desk.learner.replace(belief, History(belief, desk.ledger.width), desk.clock)
 
     @property
@@ -236,7 +250,8 @@ class Agent:
 
     @notes.setter
     def notes(self, notes: dict[str, Any]) -> None:
-        self._access.desk.notes = dict(notes)
+        Notes(notes).encoded()
+        self._access.desk.notes.replace(notes)
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a snapshot to one SQLite file, completely or not at all.
@@ -259,22 +274,28 @@ class Agent:
         *,
         seed: int | None = None,
         replay: bool = False,
+        clock: Clock | None = None,
     ) -> Self:
-        """Read an agent into memory. It goes on exactly as it would have, and its pending decisions still count.
+        """Read an agent into memory. Its pending decisions still count.
+
+        One that was given a seed goes on exactly as it would have. Any other draws afresh each time that it is loaded.
 
         Args:
             path: A file from `save` or `open`.
             model: Needed if the model is a custom one, since a file holds no code. It is checked against the file.
             planner: The same for a custom planner.
-            seed: Starts another random stream. Give each server that loads one snapshot a seed of its own.
+            seed: Starts another random stream.
             replay: Accept a changed model or planner, and learn the stored rows again from its prior.
+            clock: As for `Agent`.
         """
         refuse_if_forked()
         with contextlib.closing(Store(path)) as store, store.transaction(write=False):
             contents = files.read(store, closed=True)
-            desk = files.replay(store, contents, model, planner) if replay else None
+            desk = replayed(store, contents, model, planner) if replay else None
         desk = desk or files.restore(contents, model, planner)
-        desk.seed = desk.seed if seed is None else stream(seed)
+        desk.read_clock = _checked_clock(clock)
+        if seed is not None:
+            desk.reseed(seed)
         return cls._over(Access(desk))
 
     @classmethod
@@ -286,6 +307,7 @@ class Agent:
         *,
         seed: int | None = None,
         replay: bool = False,
+        clock: Clock | None = None,
         **settings: Any,
     ) -> Self:
         """An agent that lives in a file, created if absent, and that any number of processes may share.
@@ -294,9 +316,11 @@ class Agent:
         stream of its own. `settings` are those of `Agent`, which must match the file's if it exists; the other
         arguments are those of `load`.
         """
-        asked, seed = Settings(**settings), stream(seed)
-        access = open_file(path, model, planner, lambda: _new(model, planner, seed, asked), replay)
-        access.desk.seed = seed
+        asked, clock = Settings(**settings), _checked_clock(clock)
+        seed = seed if seed is None else whole_number(seed, "seed", least=0)
+        access = open_file(path, model, planner, lambda: _new(model, planner, seed, asked, clock), replay)
+        access.desk.read_clock = clock
+        access.desk.reseed(seed)
         for name in settings:
             if getattr(asked, name) != (stored := getattr(access.desk.settings, name)):
                 access.close()
@@ -335,7 +359,15 @@ class Agent:
             return desk.model, desk.belief(), desk.history()
 
 
-def _new(model: Any, planner: Planner | None, seed: int | None, settings: Settings) -> Desk:
+def _new(model: Any, planner: Planner | None, seed: int | None, settings: Settings, clock: Clock | None) -> Desk:
     refuse_if_forked()
     planner = Thompson() if planner is None else planner
-    return Desk.new(identity.check_model(model), identity.check_planner(planner), settings, stream(seed))
+    desk = Desk.new(identity.check_model(model), identity.check_planner(planner), settings, clock)
+    desk.reseed(seed)
+    return desk
+
+
+def _checked_clock(clock: Any) -> Clock | None:
+    if clock is not None and not callable(clock):
+        raise ValueError(f"clock is {clock!r:.80}; pass a function that gives the time, such as time.time")
+    return clock

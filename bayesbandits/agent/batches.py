@@ -49,7 +49,7 @@ def _propensity(planner: Planner, situation: Situation, seed: Array, number: Arr
 
 
 def _probabilities(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
-    return planner.probabilities(situation, decision_key(seed, number)), situation.state
+    return step.probabilities(planner, situation, decision_key(seed, number)), situation.state
 
 
 def _observe(planner: Planner, situation: Situation, seed: Array, arm: Array, outcome: Array) -> tuple[Any, Any]:

@@ -6,10 +6,8 @@ also keeps every row that was learned, by label, from which a changed model can 
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import secrets
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -20,18 +18,18 @@ from bayesbandits.agent.desk import Desk
 from bayesbandits.agent.encoding import Encoded, decode, encode
 from bayesbandits.agent.learner import Learner
 from bayesbandits.agent.ledger import Columns, Ledger
+from bayesbandits.agent.recoding import recode_log
 from bayesbandits.agent.roster import Roster
 from bayesbandits.agent.settings import Settings, length
 from bayesbandits.agent.storage import FilePath, Head, StorageError, Store, UnreadableFile
+from bayesbandits.agent.timeline import Pauses, Timeline
 from bayesbandits.arms import Arms
-from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Rows
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
-from bayesbandits.tables import Schema
 
-_PARTS = ("setup", "roster", "learner", "notes")
-_LESSONS_AT_ONCE = 20_000
+_PARTS = ("setup", "roster", "learner", "notes", "tracking")
+LESSONS_AT_ONCE = 20_000
 _BLANK = Head("", "", 0, False, 0, 0, 0, 0, 0, 0)
 
 
@@ -47,7 +45,10 @@ class Contents(NamedTuple):
 def read(store: Store, closed: bool) -> Contents:
     """The agent in a file, with its open decisions and, if wanted, the latest closed ones."""
     store.require_agent()
-    head, parts = store.head(), {name: decode(store.part(name)) for name in _PARTS}
+    head, parts = (
+        store.head(),
+        {name: decode(store.part(name)) for name in _PARTS if name != "tracking" or store.has_part(name)},
+    )
     since = head.made - closed * parts["setup"]["settings"]["ledger_size"]
     decisions = store.decisions(parts["setup"]["model"]["schema"].width, since)
     changes = store.changes_after(head.snapshot_revision)
@@ -63,7 +64,7 @@ def restore(contents: Contents, model: BaseModel | None, planner: Planner | None
     learner = snapshot.restore(contents.parts["learner"], base, planner, length(setup["settings"]["half_life"]))
     for change in contents.changes:
         repeat(learner, decode(change)["calls"])
-    desk = _desk(contents, base, roster, learner)
+    desk = desk_around(contents, base, roster, learner)
     desk.seen[contents.head.version] = learner.learned
     return desk
 
@@ -75,48 +76,6 @@ def repeat(learner: Learner, calls: Iterable[tuple[Any, ...]]) -> None:
             raise UnreadableFile(f"the file holds a change of the unknown kind {name!r:.40}; restore a backup")
         getattr(learner, name)(*arguments)
     learner.flush()
-
-
-def replay(store: Store, contents: Contents, model: BaseModel | None, planner: Planner | None) -> Desk:
-    """The agent with its stored rows learned afresh, by a model and planner that may differ from those it had."""
-    setup, roster, head = contents.parts["setup"], Roster(*contents.parts["roster"]), contents.head
-    base, old = identity.stored_model(setup["model"], model, roster, replay=True), setup["model"]["schema"]
-    if roster.original:
-        roster = Roster(base.arms)
-    elif base.arms != setup["model"]["arms"]:
-        raise ValueError("this agent's arms were added or retired, so a replay cannot change their features or payoffs")
-    model = base if roster.original else base.with_arms(roster.known)
-    belief, width = model.prior(), model.schema.width
-    learner = Learner(model, History(belief, width), length(setup["settings"]["half_life"]), 0)
-    decisions = contents.decisions | {"context": _recoded(contents.decisions["context"], old, model.schema)}
-    decisions["shown"] = np.fromiter(
-        (shown if shown is None else _recoded(shown, old, model.schema) for shown in decisions["shown"]), object
-    )
-    desk = _desk(contents._replace(decisions=decisions), base, roster, learner)
-    stored = 0
-    for group in itertools.batched(map(decode, store.lessons()), _LESSONS_AT_ONCE, strict=False):
-        arms = np.fromiter(itertools.chain.from_iterable(lesson["arms"] for lesson in group), object)
-        table = np.concatenate([lesson["table"] for lesson in group])
-        stored += len(arms)
-        if not (model.any_number and model.arms.numeric):
-            # An arm whose position has gone to another has no parameters left to learn.
-            known = set(roster.known.labels)
-            kept = np.array([arm in known for arm in arms], bool)
-            arms, table = arms[kept], table[kept]
-        outcome, weight, when = table[:, :3].T
-        rows = model.rows(_cells(table[:, 3:], old) if width else None, arms.tolist(), outcome)
-        weight = weight * 2.0 ** ((when - desk.clock) / learner.half_life)
-        belief = learner.history.learn(belief, rows._replace(weight=weight))
-    if stored < head.learned:
-        warnings.warn(
-            f"the file holds {stored:,} of the {head.learned:,} rows that the agent had learned, and only those were "
-            "replayed; add the others with `update`",
-            stacklevel=4,
-        )
-    learner.aged_to, learner.learned = desk.clock, stored
-    learner.attach(planner or identity.stored_planner(contents.parts["learner"]["planner"], None), belief)
-    desk.seen[head.version] = stored
-    return desk
 
 
 def save(desk: Desk, path: FilePath, overwrite: bool, source: Store | None) -> None:
@@ -157,7 +116,7 @@ def write(
     else:
         old = decode(store.part("setup"))["model"]["schema"]
         if old != learner.model.schema:
-            _recode_log(store, old, learner.model.schema)
+            recode_log(store, old, learner.model.schema)
         store.drop_open_decisions()
         store.drop_changes(previous.revision)
     if source is None:
@@ -177,7 +136,9 @@ def twin(desk: Desk) -> Desk:
     """An independent agent in memory, as if this one had been saved and loaded."""
     parts, ledger = {name: decode(part) for name, part in _parts(desk).items()}, desk.ledger
     contents = Contents(next_head(desk, _BLANK), parts, [], ledger.columns(ledger.kept_rows()))
-    return restore(contents, desk.base, desk.learner.planner)
+    other = restore(contents, desk.base, desk.learner.planner)
+    other.read_clock = desk.read_clock
+    return other
 
 
 def next_head(desk: Desk, head: Head) -> Head:
@@ -188,8 +149,8 @@ def next_head(desk: Desk, head: Head) -> Head:
 
 def write_lesson(store: Store, arms: Arms, rows: Rows, when: np.ndarray) -> None:
     """Add learned rows to the log."""
-    for start in range(0, len(when), _LESSONS_AT_ONCE):
-        piece = slice(start, start + _LESSONS_AT_ONCE)
+    for start in range(0, len(when), LESSONS_AT_ONCE):
+        piece = slice(start, start + LESSONS_AT_ONCE)
         context, arm, value, outcome, weight = rows.take(piece)
         labels = value.tolist() if arms.numeric else [arms.labels[position] for position in arm.tolist()]
         table = np.column_stack([outcome, weight, when[piece], context])
@@ -201,51 +162,46 @@ def encoded_roster(roster: Roster) -> Encoded:
     return encode((roster.known, roster.retired, roster.original))
 
 
+def tracking(desk: Desk) -> dict[str, Any]:
+    """What an agent keeps track of beside its counters. It seldom changes."""
+    return {"clock": desk.timeline.to_data(), "pauses": list(desk.pauses.runs), "titles": desk.base.schema.titles}
+
+
+def track(desk: Desk, head: Head, tracked: dict[str, Any]) -> None:
+    """Bring an agent to a file's counters, and to what `tracking` gave."""
+    desk.round, desk.timeline = head.round, Timeline(**{"now": head.now, "sure": head.now} | tracked["clock"])
+    desk.pauses = Pauses(tracked["pauses"] if desk.expires_by_rounds else ())
+    desk.entitle(tracked["titles"])
+
+
 def _parts(desk: Desk) -> dict[str, Encoded]:
     setup = {"model": identity.describe_model(desk.base), "settings": dataclasses.asdict(desk.settings)}
     return {
-        "setup": encode(setup | {"seed": desk.seed}),
+        "setup": encode(setup | {"seed": desk.seed, "seeded": desk.seeded}),
         "roster": encoded_roster(desk.roster),
         "learner": encode(snapshot.describe(desk.learner)),
-        "notes": encode(desk.notes),
+        "notes": desk.notes.encoded(),
+        "tracking": encode(tracking(desk)),
     }
 
 
-def _desk(contents: Contents, base: BaseModel, roster: Roster, learner: Learner) -> Desk:
+def desk_around(contents: Contents, base: BaseModel, roster: Roster, learner: Learner) -> Desk:
+    """An agent with a file's ledger, counters and notes, around this learner."""
     setup, head = contents.parts["setup"], contents.head
     settings = Settings(**setup["settings"])
     ledger = Ledger(base.schema.width, settings.ledger_size, head.made)
     ledger.extend(contents.decisions)
-    desk = Desk(base, settings, setup["seed"], roster, learner, ledger)
-    desk.round, desk.now, desk.notes = head.round, head.now, contents.parts["notes"]
+    desk = Desk(base, settings, roster, learner, ledger, head.now)
+    # A file that does not say was promised to go on exactly as it would have.
+    desk.reseed(setup["seed"] if setup.get("seeded", True) else None)
+    desk.notes.replace(contents.parts["notes"])
+    track(desk, head, contents.parts.get("tracking") or _implied_tracking(head, contents.decisions))
     return desk
 
 
-def _cells(contexts: np.ndarray, schema: Schema) -> Any:
-    """Encoded contexts in a form that any model can be given. A category that was unseen is given a name."""
-    if not schema.columns:
-        return contexts
-    cells = schema.decode(contexts)
-    for index, column in enumerate(schema.columns):
-        if column.levels is not None:
-            cells[column.name][contexts[:, index] == len(column.levels)] = "(unseen)"
-    return cells
-
-
-def _recoded(contexts: np.ndarray, old: Schema, new: Schema) -> np.ndarray:
-    if not new.width:
-        return contexts[:, :0]
-    try:
-        return new.encode_many(_cells(contexts, old))
-    except ValueError as error:
-        raise ValueError(f"the stored contexts do not fit this model: {error}") from None
-
-
-def _recode_log(store: Store, old: Schema, new: Schema) -> None:
-    """Rewrite the contexts in a file's log for the model that has been replayed into it."""
-    decisions = store.decisions(old.width)
-    recoded = {"context": _recoded(decisions["context"], old, new), "shown": np.full(len(decisions["tag"]), None)}
-    store.write_decisions(decisions | recoded)
-    for sequence, lesson in enumerate(list(map(decode, store.lessons())), 1):
-        table = np.hstack([lesson["table"][:, :3], _recoded(lesson["table"][:, 3:], old, new)])
-        store.write("lessons", sequence, encode(lesson | {"table": table}))
+def _implied_tracking(head: Head, decisions: Columns) -> dict[str, Any]:
+    """For a file without that part. Each of its decisions was a round, so any other round was a logged row."""
+    rounds = np.append(decisions["round"], head.round + 1)
+    logged = np.diff(rounds - np.append(decisions["number"], head.made))
+    pauses = [(after, length) for after, length in zip(rounds.tolist(), logged.tolist(), strict=False) if length]
+    return {"clock": {}, "pauses": pauses, "titles": ()}

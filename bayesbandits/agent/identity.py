@@ -1,6 +1,7 @@
 """What a file says of its model and planner: enough to rebuild a built-in one, and to notice a changed one."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import bayesbandits
 from bayesbandits import models
 from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode, fields_of
 from bayesbandits.agent.roster import Roster
-from bayesbandits.models.base import BaseModel
+from bayesbandits.arms import Arms
+from bayesbandits.models.base import FIRST_EDITION, BaseModel
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.tables import cells
 
@@ -44,7 +46,8 @@ def check_planner(planner: Any) -> Planner:
 
 def describe_model(model: BaseModel) -> dict[str, Any]:
     """Plain data that stand for a model."""
-    return {"recipe": model.recipe, "arms": model.arms, "schema": model.schema, "fingerprint": model.fingerprint()}
+    described = {"recipe": model.recipe, "arms": model.arms, "schema": model.schema, "edition": model.edition}
+    return described | {"fingerprint": model.fingerprint()}
 
 
 def stored_model(described: dict[str, Any], passed: Any, roster: Roster, replay: bool) -> BaseModel:
@@ -56,6 +59,11 @@ def stored_model(described: dict[str, Any], passed: Any, roster: Roster, replay:
         model = models.from_recipe(described["recipe"], arms, described["schema"])
     else:
         model = check_model(passed)
+    edition = described.get("edition", FIRST_EDITION)
+    if not replay and model.edition != edition:
+        model = model.in_edition(edition)
+    if edition == FIRST_EDITION and model.arms != arms and _is_misread(arms, model.arms, replay):
+        model = model.with_arms(arms)
     if not roster.original and model.arms != arms and set(model.arms.labels) == set(roster.labels):
         model = model.with_arms(arms)
     if model.arms.labels != arms.labels or model.arms.numeric != arms.numeric:
@@ -73,6 +81,28 @@ def stored_model(described: dict[str, Any], passed: Any, roster: Roster, replay:
                 f"pass the model as it was, {_REPLAY}"
             )
     return model
+
+
+def _is_misread(stored: Arms, passed: Arms, replay: bool) -> bool:
+    """Whether the first edition could have made the stored arms from what gives the passed ones now.
+
+    It kept a float32's rounding in a label, and it took payoffs and features by position if their index was a range.
+    """
+    if [stored.lookup.find(label) for label in passed.labels] != list(range(len(stored))):
+        return False
+    if stored.table.shape != passed.table.shape or stored.has_payoff != passed.has_payoff:
+        return False
+    if np.allclose(stored.table, passed.table, 1e-7, 0):
+        return True
+    is_range = all(type(label) is int for label in stored.labels) and len(set(np.diff(sorted(stored.labels)))) == 1
+    if replay or not (is_range and np.allclose(np.sort(stored.table, 0), np.sort(passed.table, 0))):
+        return False
+    warnings.warn(
+        "this agent was stored with its payoffs or arm features in another order than the model now has, and keeps "
+        "them so. An earlier version misread an index of evenly spaced labels; pass replay=True to correct that",
+        stacklevel=2,
+    )
+    return True
 
 
 def describe_planner(planner: Planner) -> dict[str, Any]:

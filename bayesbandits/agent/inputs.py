@@ -1,6 +1,7 @@
 """The forms that callers give outcomes, rows and beliefs in, checked and reduced to what the desk takes."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from bayesbandits.agent.desk import Desk
 from bayesbandits.agent.settings import finite_number, whole_number
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.tables import BadCell, Column, cells
+from bayesbandits.tables.labels import keys_of
 
 
 def observe(desk: Desk, decision: Any, outcome: Any) -> None:
@@ -21,6 +23,7 @@ def observe(desk: Desk, decision: Any, outcome: Any) -> None:
         tag, number = _key(decision)
         desk.settle(number, tag, outcome, decision)
         return
+    outcome = _in_decision_order(outcome, decision)
     if cells.is_cell(outcome):
         outcome = np.full(len(decision), finite_number(outcome, "the outcome"))
     outcomes = Column("outcome").encode_many(cells.as_column(outcome, "outcomes"))
@@ -45,6 +48,18 @@ def contexts(desk: Desk, given: Any) -> np.ndarray:
     return schema.encode_many(given, desk.roster.live.labels)
 
 
+def one_round(desk: Desk, given: Any) -> np.ndarray:
+    """One round's context, encoded, where a table of several rows must be labelled by arm."""
+    schema, labels = desk.base.schema, desk.roster.live.labels
+    if schema.is_many(given, labels):
+        raise ValueError(
+            "predict takes one round's context, and this table has several rows; call it for each row. If the rows are "
+            "the arms' own contexts, label them: pass a mapping from arm to row, or put the arms in a pandas index "
+            "named 'arm'"
+        )
+    return schema.encode_one(given, labels)
+
+
 def rows(desk: Desk, contexts: Any, arms: Any, outcomes: Any) -> Rows:
     """Logged rows, encoded. They may name retired arms; then a context for each arm covers those too."""
     roster = desk.roster
@@ -65,6 +80,21 @@ def belief(given: Any, current: Belief) -> Belief:
     if not np.array_equal(given.arms, current.arms, equal_nan=True):
         raise ValueError("that belief is about other arms; assign one from an agent with the same model and arms")
     return jax.tree.unflatten(structure, jax.tree.leaves(given))
+
+
+def _in_decision_order(outcomes: Any, decisions: Any) -> Any:
+    """Outcomes that are keyed by id, as a list in the order of the decisions."""
+    keys = keys_of(outcomes)
+    if not keys or parse_id(keys[0])[1] < 0:
+        return outcomes
+    ids = [each.id if isinstance(each, Decision) else each for each in decisions]
+    by_id = dict(zip(keys, outcomes.values() if isinstance(outcomes, Mapping) else outcomes, strict=True))
+    if len(by_id) < len(keys) or (odd := by_id.keys() ^ set(ids)):
+        problem = (
+            "repeat an id" if len(by_id) < len(keys) else f"and the decisions differ in {cells.listed(sorted(odd))}"
+        )
+        raise ValueError(f"the outcomes' ids {problem}; pass one outcome for each decision")
+    return [by_id[id] for id in ids]
 
 
 def _key(decision: Any) -> tuple[str, int]:

@@ -22,6 +22,8 @@ from bayesbandits.planners.protocol import Planner
 
 # Forgetting can cost far more than a round, so decisions see it in steps of this share of a half-life (2%).
 _FORGETTING_STEP = 1 / 32
+# No weight falls to zero at one stroke, so that forgetting by a wrong clock can be undone.
+_LEAST_FACTOR = 1e-100
 
 _forgotten = in_float64(jax.jit(lambda belief, factor: belief.forget(factor)))
 _healthy = in_float64(jax.jit(lambda belief: belief.healthy))
@@ -56,7 +58,7 @@ class Learner:
     """Every method either does all of its work or raises `ValueError` and does none."""
 
     # The methods that a journal may name.
-    JOURNALLED = ("age", "hold", "choose", "choose_many", "learn", "rearm")
+    JOURNALLED = ("age", "hold", "choose", "choose_many", "learn", "rearm", "unage", "suppose", "resume")
 
     planner: Planner
 
@@ -69,6 +71,9 @@ class Learner:
         self._drifted = False
         self.waiting: Lesson | None = None
         self.journal: Journal | None = None
+        # While rows are only supposed: the real belief and history. And the last supposition, for the next call.
+        self._actual: tuple[Belief, History] | None = None
+        self._supposed: tuple[Any, Belief, History] | None = None
         self.on_failure: Callable[[int, str], None] = lambda number, tag: None
 
     @in_float64
@@ -121,13 +126,43 @@ class Learner:
             self.aged_to = clock
             self._record(1, "age", clock)
 
+    def unage(self, clock: float) -> None:
+        """Undo the forgetting after this time, which the clock has come back to."""
+        self.flush()
+        (belief, state), history = self.engine.current(), self.history.copy()
+        factor = max(2.0 ** ((clock - self.aged_to) / self.half_life), _LEAST_FACTOR)
+        self.engine.replace(history.restore(belief, self.model.prior(), factor), state)
+        self.history, self.aged_to = history, clock
+        self._record(50, "unage", clock)
+
+    def suppose(self, columns: Any, when: np.ndarray, deciding: bool) -> None:
+        """Until `resume`, hold the belief and history as they would be after these `Rows`. Nothing may be learned."""
+        self.flush()
+        belief, state = self.engine.current()
+        key = (self.history, self.history.count, self.aged_to, len(when), when.sum(), Rows._make(columns).outcome.sum())
+        if self._supposed is None or self._supposed[0] != key:
+            history = self.history.copy()
+            self._supposed = (key, history.learn(belief, self._aged(Rows._make(columns), when, self.aged_to)), history)
+        self._actual, self.history = (belief, self.history), self._supposed[2]
+        self.engine.replace(self._supposed[1], state)
+        if deciding and advances(self.engine.planner):
+            self._record(20 + len(when), "suppose", tuple(columns), when, deciding)
+
+    def resume(self, deciding: bool) -> None:
+        """Go back to the real belief and history. What the planner has done in the meantime stays."""
+        if self._actual is not None:
+            (belief, self.history), self._actual = self._actual, None
+            self.engine.replace(belief, self.engine.current()[1])
+            if deciding and advances(self.engine.planner):
+                self._record(1, "resume", deciding)
+
     def hold(
         self, shown: np.ndarray, available: bytes, arm: int, outcome: float, when: float, number: int, tag: str
     ) -> None:
         """Take the outcome of a decision made at `when`. It is learned before anything depends on it."""
         if self.waiting is not None:
             self.flush()
-        weight = 2.0 ** ((when - self.aged_to) / self.half_life)
+        weight = max(2.0 ** ((when - self.aged_to) / self.half_life), _LEAST_FACTOR)
         self.waiting = Lesson(shown, available, arm, outcome, when, weight, number, tag)
 
     def flush(self) -> None:
@@ -173,12 +208,10 @@ class Learner:
             state = batches.observe(
                 self.engine.planner, self.engine.situation(shown, available), rows.arm, rows.outcome
             )
-        history, aged_to, weighted = self.history, self.aged_to, rows
+        history, aged_to, self._supposed = self.history, self.aged_to, None
         if clock - aged_to >= self.half_life * _FORGETTING_STEP:
             belief, history, aged_to = self.current(clock), self.current_history(clock), clock
-        if self.half_life < math.inf:
-            weighted = rows._replace(weight=rows.weight * 2.0 ** ((when - aged_to) / self.half_life))
-        self.engine.replace(history.learn(belief, weighted), state)
+        self.engine.replace(history.learn(belief, self._aged(rows, when, aged_to)), state)
         self.history, self.aged_to, self.learned = history, aged_to, self.learned + len(when)
         if self.journal:
             self.journal.lessons.append((self.model.arms, rows, when))
@@ -193,7 +226,7 @@ class Learner:
             belief = history.reset_arms(belief, np.arange(belief.n_arms) == position)
         belief = history.moved_to(belief, model.prior())
         compiled = self.planner.for_model(model)
-        plan, fresh = self._solve(compiled, belief)
+        plan, fresh = self._solve(compiled.continuing(belief, state), belief)
         self.engine.set_up(compiled, plan, belief, _carried_over(state, fresh))
         self.model, self.history = model, history
         self._record(50, "rearm", arms, position)
@@ -203,7 +236,12 @@ class Learner:
         return plan, planner.start(plan, belief)
 
     def _factor(self, clock: float) -> float:
-        return max(2.0 ** ((self.aged_to - clock) / self.half_life), 1e-100)
+        return max(2.0 ** ((self.aged_to - clock) / self.half_life), _LEAST_FACTOR)
+
+    def _aged(self, rows: Rows, when: np.ndarray, clock: float) -> Rows:
+        if self.half_life == math.inf:
+            return rows
+        return rows._replace(weight=rows.weight * np.maximum(2.0 ** ((when - clock) / self.half_life), _LEAST_FACTOR))
 
     def _digest(self, lesson: Lesson, status: int) -> None:
         """Finish what a compiled call began when it learned a lesson."""

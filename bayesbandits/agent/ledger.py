@@ -18,7 +18,7 @@ _COLUMNS: dict[str, tuple[type, Any]] = {
     "number": (np.int64, 0),
     "tag": (object, None),
     "time": (float, 0),
-    "round": (np.int64, 0),  # the decisions and logged rows up to this one
+    "round": (np.int64, 0),  # the rounds played and rows logged up to this one; a slate's places share one
     "arm": (object, None),
     "position": (np.int64, 0),
     "available": (object, None),
@@ -94,7 +94,7 @@ class Ledger:
     def merge(self, columns: Columns) -> None:
         """Take over what another process has recorded."""
         rows, new = self.find_many(columns["number"], columns["tag"]), columns["number"] >= self.made
-        for name in ("status", "outcome"):
+        for name in ("status", "outcome", "time"):
             getattr(self, name)[rows[rows >= 0]] = columns[name][rows >= 0]
         self.extend({name: values[new] for name, values in columns.items()})
 
@@ -118,6 +118,13 @@ class Ledger:
         if self.changed is not None:
             self.changed.update(np.atleast_1d(self.number[rows]).tolist())
 
+    def restamp(self, now: float) -> None:
+        """Date the decisions that a wrong clock put in the future to this time."""
+        rows = np.flatnonzero(self.time[: self.size] > now)
+        self.time[rows] = now
+        if self.changed is not None:
+            self.changed.update(self.number[rows].tolist())
+
     def take_back(self, number: int, tag: str, status: int) -> None:
         """Drop an outcome that could not be learned."""
         if (row := self.find(number, tag)) >= 0:
@@ -125,7 +132,7 @@ class Ledger:
             self._front = min(self._front, row)
 
     def overdue(self, column: np.ndarray, deadline: float) -> np.ndarray | None:
-        """The open rows whose `time` or `number` lies before the deadline, if any."""
+        """The open rows whose `time` or `round` lies before the deadline, if any."""
         while self._front < self.size and column.item(self._front) < deadline:
             if self.status.item(self._front) <= HELD:
                 end = self._front + column[self._front : self.size].searchsorted(deadline)

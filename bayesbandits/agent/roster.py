@@ -10,6 +10,7 @@ from bayesbandits.agent.programs import mask_bits
 from bayesbandits.arms import Arms
 from bayesbandits.numerics import padded_size
 from bayesbandits.tables import cells
+from bayesbandits.tables.labels import marked_labels, mask_in_arm_order
 
 # Up to here arms are added one position at a time, since exact planners pay dearly for spare ones.
 _FEW_ARMS = 8
@@ -49,7 +50,7 @@ class Roster:
         try:
             return self.live.position(label)
         except ValueError:
-            if any(self.known.labels[position] == label for position in self.retired if cells.is_cell(label)):
+            if self._retired_position(label) is not None:
                 raise ValueError(f"arm {label!r} is retired; leave it out, or bring it back with add_arm") from None
             raise
 
@@ -61,6 +62,7 @@ class Roster:
     def offers(self, available: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mask and labels, from one list of labels, a list for each row, or a mask over the live arms."""
         labels = np.empty(rows, object)
+        available = mask_in_arm_order(available, self.labels)
         if available is None or cells.is_cell(available) or all(map(cells.is_cell, available)):
             mask = self.mask if available is None else self._mask(available)
             labels.fill(self.everything.labels if available is None else self._listed(mask))
@@ -103,9 +105,9 @@ class Roster:
         `busy` positions still wait for outcomes. Without `reuse`, the arms only ever grow, one position at a time.
         """
         known = self.known
-        former = next((at for at in self.retired if cells.is_cell(label) and known.labels[at] == label), None)
+        former = self._retired_position(label)
         if former is not None:
-            unchanged = features is None and payoff is None
+            unchanged = features is None and payoff is None and known.table[former, 1] != 0
             known = known.without(former)
             if unchanged or known.with_arm(former, label, features, payoff) == self.known:
                 return Roster(self.known, tuple(at for at in self.retired if at != former), False), None
@@ -122,11 +124,15 @@ class Roster:
         retired = tuple(at for at in self.retired if at != position)
         return Roster(known.with_arm(position, label, features, payoff), retired, False), position
 
+    def _retired_position(self, label: Any) -> int | None:
+        position = self.known.lookup.find(label) if cells.is_cell(label) else None
+        return position if position in self.retired else None
+
     def _mask(self, available: Any) -> np.ndarray:
         if cells.is_cell(available):
             raise ValueError(f"available is {available!r}; pass a list of labels, such as [{self.labels[0]!r}]")
         mask = np.zeros(len(self.mask), bool)
-        for label in available:
+        for label in available if type(available) is list else marked_labels(available):
             position = self.position(label)
             if isinstance(label, bool | np.bool_) and type(self.known.labels[position]) is not bool:
                 raise ValueError("available holds True and False; pass the labels of the arms that may be chosen")

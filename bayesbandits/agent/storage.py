@@ -93,6 +93,11 @@ class Store:
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self.damaged(str(error)) from None
+            if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_TOOBIG:
+                raise StorageError(
+                    f"this agent is too large for {self.path}, where a belief with its history may take 1 GB. Nothing "
+                    "was stored; use a model with fewer parameters"
+                ) from None
             raise StorageError(
                 f"cannot use {self.path}: {error}. This call stored nothing, and the file holds all that it did; "
                 "check the disk's free space and the file's permissions, then try again"
@@ -155,6 +160,10 @@ class Store:
     def part(self, name: str) -> Encoded:
         """One named part of the agent."""
         return self._checked(*self._one("SELECT text, arrays, checksum FROM parts WHERE name = ?", name))
+
+    def has_part(self, name: str) -> bool:
+        """Whether the file holds a part that some files lack."""
+        return self._one("SELECT count(*) FROM parts WHERE name = ?", name)[0] > 0
 
     def changes_after(self, revision: int) -> list[Encoded]:
         """The changes since a revision, of those that are still kept."""

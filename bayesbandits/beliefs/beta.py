@@ -57,7 +57,7 @@ class BetaBernoulli(Parametric):
 
     def scores(self, context: Context) -> Scores:
         (a, b), rate = self._shapes, self._rate_moments[0]
-        trials = jnp.maximum(over_arms(self._trials, self.arms, context), 1e-12)
+        trials = jnp.maximum(over_arms(self._counted_trials, self.arms, context), 1e-12)
         sd = jnp.sqrt(1 / a + 1 / b)
         return Scores(jnp.log(a / b), jnp.zeros((self.n_arms, 0)), sd[:, None], 1 / (trials * rate * (1 - rate)))
 
@@ -67,7 +67,7 @@ class BetaBernoulli(Parametric):
     def successors(self, context: Context, arm: Array, pulls: float = 1.0) -> tuple[Self, Float[Array, " nodes"]]:
         """Exact for one Bernoulli pull. For more trials, two outcomes that match the next mean's two moments."""
         (a, b), rate = self._shapes, self._rate_moments[0][arm]
-        trials, seen = pulls * over_arms(self._trials, self.arms, context)[arm], (a + b)[arm]
+        trials, seen = pulls * over_arms(self._counted_trials, self.arms, context)[arm], (a + b)[arm]
         reach = jnp.sqrt(trials * (seen + trials) / (seen + 1))
         successes = trials * rate + reach * (jnp.array([0.0, 1.0]) - rate)
         following = jax.vmap(lambda won: self._counted(arm, jnp.stack([won, trials - won])))(successes)
@@ -134,8 +134,12 @@ class BetaBernoulli(Parametric):
         law = self.structure.outcome(_NO_HYPER, jnp.full(1, 0.5), play)
         return 2 * jnp.asarray(law.mean, float)
 
+    def _counted_trials(self, play: Play) -> Scalar:
+        return self._trials(play) * self.structure.worth(play)
+
     def _tally(self, row: Rows) -> Float[Array, " 2"]:
-        trials = self._trials(self.structure.play(self.arms, row.context, row.arm, row.value))
+        play = self.structure.play(self.arms, row.context, row.arm, row.value)
+        row, trials = self.structure.weighted(row, play), self._trials(play)
         return jnp.where(row.weight == 0, 0, row.weight * jnp.stack([row.outcome, trials - row.outcome]))
 
     def _counted(self, arm: Array, tally: Array) -> Self:

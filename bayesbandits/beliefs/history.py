@@ -178,6 +178,25 @@ class History:
             self._settle()
 
     @in_float64
+    def restore(self, belief: Any, prior: Belief, factor: float) -> Any:
+        """Undo forgetting by `factor`. Rows that were learned since then keep their full weight, and gain no more.
+
+        The belief is fitted again, since it has lost the digits that the history still has.
+        """
+        rows, folded = self.rows, self.folded
+        weight = rows.weight / factor
+        rows = rows._replace(weight=np.minimum(weight, 1))
+        if folded is None:
+            belief = _checked(prior.learn(rows.padded(padded_size(self._held))))
+        else:
+            # If even the window's oldest row is new, so are some of the folded ones.
+            folded = folded if (weight[:1] > 2).any() else _on_host(folded * (1 / factor))
+            belief = _checked(belief.refit(rows.padded(rung(self._held)), folded))
+            self._note_refit(belief)
+        self._buffer, self._folded = rows, folded
+        return belief
+
+    @in_float64
     def reset_arms(self, belief: Any, which: np.ndarray) -> Any:
         """Return these arms to the prior. Their rows leave the window, but keep informing shared parameters."""
         which = np.asarray(which, bool)

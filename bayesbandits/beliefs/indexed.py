@@ -21,6 +21,8 @@ from bayesbandits.numerics import normal_quadrature, pytree
 
 Rule = tuple[np.ndarray, np.ndarray]  # nodes, shaped (nodes, dimensions), and their weights
 _SUCCESSORS = 8
+# A peak of the reward is sought on a grid with this many points on each side, and again around the best of them.
+_SIDE, _NARROWINGS = 16, 3
 
 
 class Marginal(NamedTuple):
@@ -74,6 +76,19 @@ class Indexed(Parametric):
 
         return over_arms(one, self.arms, context, jnp.asarray(scores, float))
 
+    def best_rewards(self, context: Context, scores: PerArm, reach: PerArm) -> PerArm:
+        if self.structure.monotone or not self.exact_scores:
+            return super().best_rewards(context, scores, reach)
+
+        def narrowed(search: tuple[PerArm, PerArm], _: None) -> tuple[tuple[PerArm, PerArm], PerArm]:
+            centre, half = search
+            grid = jnp.clip(centre + np.linspace(-1, 1, 2 * _SIDE + 1)[:, None] * half, scores - reach, scores + reach)
+            rewards = jax.vmap(self.rewards, (None, 0))(context, grid)
+            best = jnp.nanargmax(rewards, 0)
+            return (jnp.take_along_axis(grid, best[None], 0)[0], half / _SIDE), jnp.nanmax(rewards, 0)
+
+        return jax.lax.scan(narrowed, (scores, reach), length=_NARROWINGS)[1][-1]
+
     def ranking(self, context: Context) -> Scores | None:
         if self.structure.ranked_by_index:
             return self.scores(context)
@@ -94,7 +109,7 @@ class Indexed(Parametric):
         marginal = self._marginal(play, self.gaussian.block(arm))
         signal, variance = self._signal(play, marginal)
         direction = [transposed_times(part, signal) for part in marginal.design[1:]]
-        weight = pulls / variance
+        weight = pulls * self.structure.worth(play) / variance
         spread = jnp.sqrt(weight * (1 + weight * jnp.sum(signal * times(marginal.covariance, signal))))
 
         def after(node: Array) -> Any:
@@ -239,6 +254,7 @@ class Indexed(Parametric):
 
     def _score(self, play: Play, marginal: Marginal) -> Scores:
         signal, variance = self._signal(play, marginal)
+        variance = variance / self.structure.worth(play)
         if self.structure.indices == 1:
             noise = variance / jnp.maximum(signal[0] ** 2, 1e-12 * variance * variance.clip(max=1) + 1e-200)
             return Scores(marginal.mean[0], marginal.shared[0], marginal.own[0], noise)

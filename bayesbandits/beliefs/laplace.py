@@ -63,6 +63,7 @@ class Laplace(Indexed):
 
     def condition(self, row: Rows) -> Self:
         play = self.structure.play(self.arms, row.context, row.arm, row.value)
+        row = self.structure.weighted(row, play)
         marginal = self._marginal(play, self.gaussian.block(row.arm))
         root, inverse = root_and_inverse(marginal.covariance)
         count, counted = self.structure.indices, row.weight != 0

@@ -49,13 +49,14 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Qu
     def expand(hyper: Hyper, centre: Params, term: Term = structure.row_likelihood) -> Quadratic:
         def terms(row: Rows) -> Any:
             play = structure.play(arms, row.context, row.arm, row.value)
+            row = structure.weighted(row, play)
             offset, on_shared, on_own = structure.design(hyper, play)
             indices = offset + times(on_shared, centre.shared) + times(on_own, centre.own[row.arm])
             found = derivatives(term(hyper, row, play), indices)
             value, slope, curvature = (jnp.where(row.weight == 0, 0, row.weight * part) for part in found)
             on_shared, on_own = (jnp.where(row.weight == 0, 0, part) for part in (on_shared, on_own))
             bent = [jnp.sum(curvature[..., None] * part, 1) for part in (on_shared, on_own)]
-            return value, slope, on_shared, on_own, *bent
+            return row.weight, value, slope, on_shared, on_own, *bent
 
         def add_tile(state: tuple[Array, Quadratic]) -> tuple[Array, Quadratic]:
             first, total = state
@@ -67,7 +68,7 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Qu
                 tile = tile._replace(arm=tile.arm[0])
             tile = tile._replace(weight=tile.weight * inside)
             axes = Rows(0, None if by_arm else 0, 0, 0, 0)
-            value, slope, on_shared, on_own, bent_shared, bent_own = jax.vmap(terms, (axes,))(tile)
+            weights, value, slope, on_shared, on_own, bent_shared, bent_own = jax.vmap(terms, (axes,))(tile)
 
             def to_arms(blocks: Array, right: Array) -> Array:
                 if by_arm:
@@ -81,7 +82,7 @@ def expansion(structure: Structure, arms: Array, rows: Rows) -> Callable[..., Qu
             shared, border, own = total.precision
             shared += jnp.einsum("nri,nrj->ij", on_shared, bent_shared)
             precision = Precision(shared, to_arms(border, bent_shared), to_arms(own, bent_own))
-            weight = total.weight + tile.weight.sum()
+            weight = total.weight + weights.sum()
             return first + inside.sum(), Quadratic(centre, total.value + value.sum(), gradient, precision, weight)
 
         start = (jnp.zeros((), int), Quadratic.zero(centre))

@@ -36,6 +36,7 @@ class LinearGaussian(Indexed):
 
     def condition(self, row: Rows) -> Self:
         play = self.structure.play(self.arms, row.context, row.arm, row.value)
+        row = self.structure.weighted(row, play)
         marginal = self._marginal(play, self.gaussian.block(row.arm))
         found = derivatives(self.structure.row_likelihood(self.hyper, row, play), marginal.mean)
         value, slope, curvature = (jnp.where(row.weight == 0, 0, row.weight * part) for part in found)

@@ -132,6 +132,12 @@ class Belief(abc.ABC):
     def rewards(self, context: Context, scores: PerArm) -> PerArm:
         """Each arm's expected reward if its score were as given. It need not rise with the score."""
 
+    @in_float64
+    def best_rewards(self, context: Context, scores: PerArm, reach: PerArm) -> PerArm:
+        """Each arm's highest expected reward over the scores within `reach` of these."""
+        # A reward may fall as its score rises: a cost, or a negative margin.
+        return jnp.maximum(self.rewards(context, scores + reach), self.rewards(context, scores - reach))
+
     def successors(self, context: Context, arm: Array, pulls: float = 1.0) -> tuple[Self, Float[Array, " nodes"]]:
         """The beliefs that may follow playing `arm`, stacked on a leading axis, and their probabilities."""
         raise NotImplementedError(f"{type(self).__name__} cannot list its successors; use UCB or Thompson with it")

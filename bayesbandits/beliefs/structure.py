@@ -71,10 +71,14 @@ class Structure:
     start: Callable[[], tuple[Hyper, Params]]
     # Moves categories that the model has not seen to a slot of their own, to be learned from.
     pooled: Callable[[Array], Array]
+    # What the model multiplies a play's log likelihood by, unless that is always 1.
+    weight: Callable[[Play], Scalar] | None
 
     reward_form: Form
     # Whether the reward is one increasing function of the first index, for all arms.
     ranked_by_index: bool
+    # Whether the reward depends on one index, and only rises or only falls with it.
+    monotone: bool
     # Whether the log prior is quadratic, given the hyperparameters.
     normal_prior: bool
     # Whether a hyperparameter multiplies other parameters, so that a change in it changes what they mean.
@@ -98,6 +102,18 @@ class Structure:
     def row_likelihood(self, hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
         """A row's log likelihood, as a function of its indices."""
         return lambda indices: self.log_likelihood(hyper, indices, play, row.outcome)
+
+    def weighted(self, row: Rows, play: Play) -> Rows:
+        """A row with the weight that it has in the model's likelihood."""
+        return (
+            row
+            if self.weight is None
+            else row._replace(weight=jnp.where(row.weight == 0, 0, row.weight * self.weight(play)))
+        )
+
+    def worth(self, play: Play) -> Scalar | float:
+        """How much one pull teaches, in plain pulls. It is above zero, so that planners may divide by it."""
+        return 1.0 if self.weight is None else jnp.maximum(self.weight(play), 1e-12)
 
     def play(self, arms: Array, context: Array, arm: Array, value: Array) -> Play:
         """The play behind a logged row."""

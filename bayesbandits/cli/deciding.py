@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from bayesbandits.agent.agent import Agent
-from bayesbandits.agent.desk import RefusedOutcome
+from bayesbandits.agent.refusals import RefusedOutcome
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
 from bayesbandits.logs.chunks import Chunk, positions
-from bayesbandits.logs.spelling import Spelling, loosely, tidy
-from bayesbandits.tables import BadCell, cells
+from bayesbandits.logs.spelling import Spelling, tidy
+from bayesbandits.tables import BadCell
+from bayesbandits.tables.labels import loosely
 
 
 def choose(
@@ -32,9 +33,8 @@ def choose(
     contexts: Any = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
     if contexts is None:
         return {"id": [], "arm": [], "propensity": []}
-    for column in agent.model.schema.columns:
-        if column.levels and (unseen := sorted(set(contexts[column.name]) - {*column.levels, ""})):
-            output.note(f"Warning: {cells.listed(unseen)} in {column.name!r} is new, so its effect is unknown.")
+    if blank := sum(chunk.passed_over for chunk in chunks):
+        output.note(f"Warning: {output.counted(blank, 'empty row')} among the contexts got no decision.")
     offered = spelling.matching([tidy(text) for text in available], agent.arms) or None
     decisions = agent.choose_many(contexts, available=offered)
     return {"id": decisions.id, "arm": decisions.arm, "propensity": decisions.propensity}

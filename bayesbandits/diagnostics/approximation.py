@@ -58,8 +58,8 @@ def check_approximation(
     scope = ""
     if not history.complete:
         # The exact likelihood of older rows is gone. A fit to fewer rows is, as a rule, the harder one to approximate.
-        history = History(model.prior(), model.schema.width)
-        belief = history.learn(model.prior(), rows)
+        window, history = history.rows, History(model.prior(), model.schema.width)
+        belief = history.learn(model.prior(), window)
         scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
     count = affordable_draws(model) * (_BATCHES if len(rows.arm) <= _MOST_ROWS_FOR_ALL_BATCHES else 1)
     values, log_density = posterior_draws(model, belief, history, key, count)

@@ -37,7 +37,7 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     such as a neural one, is checked for calibration and exploration.
     """
     ratio_key, draw_key, copy_key = jax.random.split(make_key(seed), 3)
-    rows = outcomes.counted_rows(history.rows)
+    rows = outcomes.weighted_rows(model, history.rows)
     sample = rows.take(outcomes.spread_positions(len(rows.arm), fit.MAX_ROWS))
     enough = len(rows.arm) >= fit.MIN_ROWS
     too_few = Finding("skipped", f"This needs {fit.MIN_ROWS} rows, and there are {len(rows.arm)}.")

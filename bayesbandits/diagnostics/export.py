@@ -100,7 +100,7 @@ class _Export:
         self.model, self.belief, self.history, self.method, self.seed = model, belief, history, method, seed
         self.draws = draws * chains if method == "nuts" else draws
         self.chains = chains if self.draws % chains == 0 else 1
-        self.window = outcomes.counted_rows(history.rows)
+        self.window = outcomes.weighted_rows(model, history.rows)
         count = len(self.window.arm)
         positions = outcomes.spread_positions(count, limit or count)
         self.rows = self.window.take(positions)
@@ -257,7 +257,7 @@ class _Export:
         return dataset.assign_coords(chain=np.arange(self.chains), draw=np.arange(self.draws // self.chains))
 
     def _sites(self, values: Values) -> xr.Dataset:
-        return site_dataset(self._numpyro_model, jax.tree.map(self._dealt, values), ("chain", "draw"))
+        return site_dataset(self._numpyro_model, jax.tree.map(self._dealt, values), ("chain", "draw"), self.window)
 
     def _reward_dataset(self, draws: rewards.RewardDraws) -> xr.Dataset:
         coords = {"context": np.arange(draws.shape[1]), "arm": arm_coordinate(self.model)}

@@ -61,11 +61,8 @@ def check_model(model: Model, values: Values, rows: Rows, key: PRNGKeyArray) -> 
 
 
 def check_forecasts(model: BaseModel, rows: Rows, forecasts: Moments) -> Finding:
-    """Calibration from the mean and sd that were forecast for each row before it was learned.
-
-    The earlier half of the rows is left out, since it was forecast by a belief that knew much less.
-    """
-    later = np.arange(len(rows.arm))[len(rows.arm) // 2 :][-MAX_ROWS:]
+    """Calibration from the mean and sd that were forecast for each row before it was learned."""
+    later = slice(-MAX_ROWS, None)
     rows, (mean, sd) = rows.take(later), (np.asarray(part, float)[later] for part in forecasts)
     shape = None
     if not _is_binary(rows.outcome):

@@ -32,10 +32,14 @@ def variable_name(name: Any) -> str:
     return str(name).replace("/", "_")
 
 
-def site_dataset(model: Model, values: Mapping[str, Any], leading: tuple[str, ...]) -> xr.Dataset:
-    """Each site's array, whose first axes are named by `leading`, without the spare arms."""
-    variables, coords = {}, {}
+def site_dataset(
+    model: Model, values: Mapping[str, Any], leading: tuple[str, ...], rows: Rows | None = None
+) -> xr.Dataset:
+    """Each site's array, whose first axes are named by `leading`, less spare arms and sites that `rows` leave idle."""
+    variables, coords, idle = {}, {}, [] if rows is None else model.idle_sites(rows)
     for name, site in model.sites.items():
+        if name in idle:
+            continue
         dims = [variable_name(dim) for dim in site.dims]
         variables[variable_name(name) + "_" * (name in ("chain", "draw", "arm"))] = (
             (*leading, *dims),

@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.protocol import Rows
 from bayesbandits.beliefs.structure import Structure
+from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import make_key, padded_size, threefry_key
 
@@ -85,6 +86,11 @@ def counted_rows(rows: Rows) -> Rows:
     """The rows that still count for something, as NumPy arrays."""
     rows = Rows._make(np.asarray(part) for part in rows)
     return rows.take(rows.weight > 0)
+
+
+def weighted_rows(model: BaseModel, rows: Rows) -> Rows:
+    """Those rows with the weights that they have in the model's likelihood. A belief would apply these again."""
+    return counted_rows(rows._replace(weight=model.weights(rows)))
 
 
 def spread_positions(count: int, limit: int) -> np.ndarray:

@@ -31,6 +31,8 @@ _NUMBERS_IN_MEMORY = 10_000_000
 
 def encode_contexts(model: BaseModel, context: Any) -> Contexts:
     """One round's context in any form that `choose` takes, or else many rounds' contexts."""
+    if model.schema.is_many(context, model.arms.labels):
+        return model.schema.encode_many(context, model.arms.labels)
     try:
         return model.schema.encode_one(context, model.arms.labels)[None]
     except ValueError as error:

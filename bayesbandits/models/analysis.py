@@ -11,15 +11,14 @@ from jaxtyping import Array
 
 from bayesbandits.beliefs.structure import Form, Hyper, Indices, Play, Structure
 from bayesbandits.models import densities
-from bayesbandits.models.forms import Forms, frontier, rises_with
+from bayesbandits.models.forms import Forms, frontier, is_monotone, rises_with
 from bayesbandits.models.joint import Joint
+from bayesbandits.models.limits import check_size
 from bayesbandits.models.program import Atom, Program, steady_power
+from bayesbandits.models.recorder import OUTCOME
 from bayesbandits.models.roles import Layout
-from bayesbandits.models.tracing import OUTCOME, Inputs, Values
+from bayesbandits.models.tracing import Inputs, Values
 
-# A refit factorises a matrix of this side, and a belief holds this many numbers (4 GB).
-MAX_SHARED = 5000
-MAX_NUMBERS = 500_000_000
 MAX_INDICES = 200
 # Outcomes under which a stray row makes a mode of its own.
 _ROBUST = (dist.StudentT, dist.Cauchy, dist.MixtureSameFamily, dist.MixtureGeneral)
@@ -54,23 +53,8 @@ def localise(joint: Joint, hypers: set[str], constrain: Callable[[Values], Value
         program = Program.trace(play, *map(np.zeros, layout.sizes), joint.example, all_arms)
         if not program.reads(program.inputs[4]):
             break
-    _check_size(layout)
+    check_size(layout)
     return Local(layout, program.giving(program.outputs, program.inputs[:4]))
-
-
-def _check_size(layout: Layout) -> None:
-    _, shared, own = layout.sizes
-    if shared > MAX_SHARED:
-        largest = max(layout.shared, key=lambda name: np.prod(layout.shared[name]))
-        raise ValueError(
-            f"the model has {shared:,} parameters that all arms share, many in site {largest!r}, and the limit "
-            f'is {MAX_SHARED:,}; put per-arm sites in numpyro.plate("arm", n_arms) and read only the played arm'
-        )
-    if layout.n_arms * own * (own + shared) > MAX_NUMBERS:
-        raise ValueError(
-            f"{layout.n_arms:,} arms with {own:,} parameters each would take more than 4 GB; use fewer features, "
-            "shared slopes with arm features, or bb.models.neural"
-        )
 
 
 def has_normal_prior(joint: Joint, layout: Layout) -> bool:
@@ -205,10 +189,12 @@ def structure_of(joint: Joint, local: Local, split: Split, payoff: bool, **facts
         log_prior=lambda hyper, params: joint.smooth_log_prior(layout.unpack(hyper, params)),
         start=lambda: layout.pack(joint.start()),
         pooled=joint.pooled,
+        weight=joint.weight if joint.weighs_rows else None,
         multimodal=split.reward_indices > 1 or isinstance(split.inner, _ROBUST),
         reward_form=split.forms[split.reward_atom],
         ranked_by_index=not payoff
         and split.reward_indices == 1
         and rises_with(split.tail, split.reward_atom, split.cut[0]),
+        monotone=split.reward_indices == 1 and is_monotone(split.tail, split.reward_atom, split.cut[0]),
         **facts,
     )

@@ -1,14 +1,21 @@
 """What drivers need from any model: its arms, its contexts, its possible outcomes and its prior."""
 
 import abc
+import copy
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from bayesbandits.arms import Arms
 from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.tables import BadCell, Schema
+from bayesbandits.tables import BadCell, Schema, cells
+
+# How a model is read. A stored agent keeps the edition that it was made with, since its belief rests on that.
+# In the first, `handlers.scale` and `substitute` had no effect, an unexpected empty number was the example's mean,
+# and the fingerprint covered five arms.
+FIRST_EDITION, EDITION = 1, 2
 
 
 class BaseModel(abc.ABC):
@@ -22,6 +29,9 @@ class BaseModel(abc.ABC):
     any_number: bool = False
     # Whether the prior treats all positions alike, so that an agent may keep spare ones and reuse them.
     interchangeable_arms: bool = True
+    edition: int = EDITION
+    # The number columns, by place, without which a row teaches this model nothing.
+    needed_columns: tuple[int, ...] = ()
 
     @abc.abstractmethod
     def prior(self) -> Belief:
@@ -30,6 +40,34 @@ class BaseModel(abc.ABC):
     @abc.abstractmethod
     def with_arms(self, arms: Arms) -> BaseModel:
         """The same model on other arms."""
+
+    @abc.abstractmethod
+    def in_edition(self, edition: int) -> BaseModel:
+        """The same model, read as that edition reads it."""
+
+    def titled(self, titles: Sequence[str]) -> Self:
+        """The same model, with names for the entries of its context vector."""
+        model = copy.copy(self)
+        model.schema = self.schema.titled(titles)
+        return model
+
+    def weights(self, rows: Rows) -> np.ndarray:
+        """Each row's weight in the likelihood."""
+        return rows.weight * ~np.isnan(rows.context[:, list(self.needed_columns)]).any(1)
+
+    def warn_of_empty_numbers(self, contexts: np.ndarray) -> None:
+        """Say so if some of these contexts, or this one, cannot be learned from."""
+        if self.needed_columns and (empty := np.isnan(contexts)).any():
+            names = [self.schema.names[at] for at in self.needed_columns if empty[..., at].any()]
+            if names:
+                warnings.warn(
+                    f"rows with an empty {cells.listed(names)} are not learned from, since a stand-in for that number "
+                    f"would bias the other rows. To learn from them, {self._empty_advice(names[0])}",
+                    stacklevel=2,
+                )
+
+    def _empty_advice(self, name: Any) -> str:
+        return f"give them an effect in the model's function, which can read context.empty[{name!r}]"
 
     @abc.abstractmethod
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
@@ -57,19 +95,20 @@ class BaseModel(abc.ABC):
         for row in np.flatnonzero(~self.possible_outcomes(rows))[:1]:
             problem = self.outcome_problem(context[row], position[row], value[row], outcome[row])
             raise BadCell(int(row), "outcome", f"{outcome[row]:g} {problem}; correct or drop that row")
+        self.warn_of_empty_numbers(context)
         return rows
 
 
 def _outcome_column(outcomes: Any) -> np.ndarray:
-    cells = np.asarray(outcomes)
-    if cells.ndim == 2 and cells.shape[1] == 1:
-        cells = cells[:, 0]
-    if cells.ndim != 1:
-        raise ValueError(f"outcomes have shape {cells.shape}; pass one number for each row")
-    if cells.dtype.kind not in "biuf":
-        for row, cell in enumerate(cells.tolist()):
+    column = np.asarray(outcomes)
+    if column.ndim == 2 and column.shape[1] == 1:
+        column = column[:, 0]
+    if column.ndim != 1:
+        raise ValueError(f"outcomes have shape {column.shape}; pass one number for each row")
+    if column.dtype.kind not in "biuf":
+        for row, cell in enumerate(column.tolist()):
             try:
                 float(cell)
             except TypeError, ValueError:
                 raise BadCell(row, "outcome", f"{cell!r} is not a number; correct or drop it") from None
-    return cells.astype(float, copy=False)
+    return column.astype(float, copy=False)

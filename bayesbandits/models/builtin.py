@@ -1,19 +1,22 @@
 """The built-in models: NumPyro functions like any other, with default priors."""
 
+import copy
 import dataclasses
 import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
 
 from bayesbandits.arms import Arms
-from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.models.base import FIRST_EDITION
 from bayesbandits.models.engine import Engine
 from bayesbandits.models.model import Model
 from bayesbandits.tables import Schema
@@ -24,6 +27,7 @@ _DEFAULT_SDS = {"logistic": (3.0, 1.0), "poisson": (5.0, 1.0), "linear": (30.0, 
 _SDS_UNDER_KNOWN_NOISE = (1000.0, 30.0)
 # The noise variance's prior has the weight of three rows, and its mean is the variance of the first outcomes.
 _NOISE_SHAPE = 1.5
+_GAP_SITE, _GAP_PLATE = "effect_if_empty", "empty_column"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Regression:
     noise_sd: float | None = None
     origin: float = 0.0
     unit: float = 1.0
+    # Whether an empty number has an effect of its own even where the example had none.
+    gaps: bool = True
 
     def __call__(self, context: Any, arm: Any, position: Array, n_arms: int, features: Array | None = None) -> None:
         noise_sd, (wide, narrow) = self._scales()
@@ -54,13 +60,9 @@ class Regression:
                 score += numpyro.sample("intercept", dist.Normal(centre, sd))[position]
         if self.schema.width:
             inputs = self.schema.features(context.raw) if self.schema.columns else context
-            with numpyro.plate("feature", len(inputs)):
-                if self.shared_slope:
-                    slope = numpyro.sample("slope", dist.Normal(0.0, narrow))
-                else:
-                    with numpyro.plate("arm", n_arms):
-                        slope = numpyro.sample("slope", dist.Normal(0.0, narrow))[position]
-            score += jnp.sum(slope * inputs)
+            score += self._effects("slope", "feature", inputs, narrow, position, n_arms)
+        if self.gaps and self.schema.gap_columns:
+            score += self._effects(_GAP_SITE, _GAP_PLATE, self.schema.gaps(context.raw), narrow, position, n_arms)
         if self.family == "linear":
             numpyro.sample("y", dist.Normal(score, noise_sd))
         elif self.family == "logistic":
@@ -71,6 +73,14 @@ class Regression:
     @property
     def learns_its_unit(self) -> bool:
         return self.family == "linear" and self.noise_sd is None and self.prior_sd is None
+
+    def _effects(self, site: str, plate: str, inputs: Array, sd: Any, position: Array, n_arms: int) -> Array:
+        """The inputs times their weights, which each arm has for itself unless slopes are shared."""
+        with numpyro.plate(plate, len(inputs)):
+            if self.shared_slope:
+                return jnp.sum(numpyro.sample(site, dist.Normal(0.0, sd)) * inputs)
+            with numpyro.plate("arm", n_arms):
+                return jnp.sum(numpyro.sample(site, dist.Normal(0.0, sd))[position] * inputs)
 
     def _scales(self) -> tuple[Any, tuple[Any, Any]]:
         noise_sd, (wide, narrow) = self.noise_sd, _DEFAULT_SDS[self.family]
@@ -92,7 +102,7 @@ class BuiltIn(Model):
 
     def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: tuple[str, dict[str, Any]]) -> None:
         self.recipe = recipe
-        coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names}
+        coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names, _GAP_PLATE: schema.gap_names}
         super().__init__(fn, arms, schema, coords=coords)
 
     def given(self, belief: Belief) -> Model:
@@ -100,9 +110,19 @@ class BuiltIn(Model):
             return self
         return _in_units(self, *belief.origin_and_unit)  # type: ignore[attr-defined]
 
+    def in_edition(self, edition: int) -> Self:
+        other = copy.copy(self)
+        if isinstance(self.fn, Regression):
+            other.fn = dataclasses.replace(self.fn, gaps=edition > FIRST_EDITION)
+        return Model.in_edition(other, edition)
+
+    def idle_sites(self, rows: Rows) -> list[str]:
+        is_idle = _GAP_SITE in self.sites and not np.isnan(rows.context[:, np.hstack(self.schema.gap_columns)]).any()
+        return [_GAP_SITE] * is_idle
+
     def _new_engine(self) -> Engine:
         arms = self.arms
-        return _shared_engine(self.fn, self.schema, len(arms), arms.table.shape[1] - 2, arms.has_payoff)
+        return _shared_engine(self.fn, self.schema, len(arms), arms.table.shape[1] - 2, arms.has_payoff, self.edition)
 
 
 @functools.lru_cache(maxsize=8)
@@ -114,10 +134,10 @@ def _in_units(model: BuiltIn, origin: float, unit: float) -> Model:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared_engine(fn: Any, schema: Schema, count: int, features: int, payoff: bool) -> Engine:
+def _shared_engine(fn: Any, schema: Schema, count: int, features: int, payoff: bool, edition: int) -> Engine:
     arms = Arms.of(count, [[0.0] * features] * count if features else None, [1.0] * count if payoff else None)
     anchor = ("baseline" if features else "intercept") if getattr(fn, "learns_its_unit", False) else None
-    return Engine(fn, schema, arms, anchor)
+    return Engine(fn, schema, arms, anchor, edition)
 
 
 def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff: Any, **settings: Any) -> Model:

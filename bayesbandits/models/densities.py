@@ -70,11 +70,14 @@ def typical_value(law: dist.Distribution) -> Array:
 
 
 class Range(NamedTuple):
-    """The possible outcomes: whole numbers from `lower` to `upper`, or any number strictly between them."""
+    """The possible outcomes: whole numbers from `lower` to `upper`, or any number between them."""
 
     lower: Any
     upper: Any
     whole: bool
+    # Whether a continuous outcome may equal each bound.
+    has_lower: Any = False
+    has_upper: Any = False
 
     @classmethod
     def of(cls, law: dist.Distribution) -> Range:
@@ -89,12 +92,16 @@ class Range(NamedTuple):
         """For a number or an array."""
         if self.whole:
             return (self.lower <= outcome) & (outcome <= self.upper) & (outcome < 2**53) & (outcome % 1 == 0)
-        return (self.lower < outcome) & (outcome < self.upper) & (abs(outcome) < 1e100)
+        above = (self.lower < outcome) | (self.has_lower & (self.lower == outcome))
+        below = (outcome < self.upper) | (self.has_upper & (outcome == self.upper))
+        return above & below & (abs(outcome) < 1e100)
 
     def __str__(self) -> str:
         lower, upper = self.lower, self.upper
         if self.whole:
             bounds = f"from {lower:g} to {upper:g}" if upper < math.inf else f"of {lower:g} or more"
             return "0 or 1" if (lower, upper) == (0, 1) else f"a whole number {bounds}"
-        bounds = " and".join([f" above {lower:g}"] * (lower > -math.inf) + [f" below {upper:g}"] * (upper < math.inf))
+        above = f" of {lower:g} or more" if self.has_lower else f" above {lower:g}"
+        below = f" of {upper:g} or less" if self.has_upper else f" below {upper:g}"
+        bounds = " and".join([above] * (lower > -math.inf) + [below] * (upper < math.inf))
         return f"a finite number{bounds or ', below 1e100 in size'}"

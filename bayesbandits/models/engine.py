@@ -20,10 +20,11 @@ from bayesbandits.beliefs.parametric import Parametric
 from bayesbandits.beliefs.structure import Form, Play
 from bayesbandits.models import densities
 from bayesbandits.models.analysis import Local, Split, has_normal_prior, localise, structure_of
+from bayesbandits.models.base import EDITION
 from bayesbandits.models.forms import Forms, power_of
 from bayesbandits.models.joint import Joint
+from bayesbandits.models.recorder import UNSEEN_SLOTS
 from bayesbandits.models.roles import find_hypers
-from bayesbandits.models.tracing import UNSEEN_SLOTS
 from bayesbandits.numerics import in_float64
 from bayesbandits.tables import Schema
 
@@ -37,11 +38,18 @@ class Engine:
     _prior: Callable[[Any], Parametric]
 
     @in_float64
-    def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, anchor: str | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        schema: Schema,
+        arms: Arms,
+        anchor: str | None = None,
+        edition: int = EDITION,
+    ) -> None:
         """`anchor` makes the priors' unit that of the first outcomes, and names the site that takes their origin."""
-        self._arguments, self._token = (function, schema, arms, anchor), uuid.uuid4().hex
+        self._arguments, self._token = (function, schema, arms, anchor, edition), uuid.uuid4().hex
         _engines[self._token] = self
-        self.joint = joint = _with_unseen_levels(function, schema, arms)
+        self.joint = joint = _with_unseen_levels(function, schema, arms, edition)
         self._facts: dict[str, Any] = {"payoff": arms.has_payoff, "recipe": (getattr, (self, "structure"))}
         if not self._try_beta():
             hypers, rescaling = find_hypers(joint)
@@ -102,7 +110,7 @@ class Engine:
         shapes = np.stack(pair, 1).astype(float) if type(prior) is dist.Beta else np.ones((joint.n_arms, 2))
         self._build(True, normal_prior=False, rescaling=False)
         self.method = "conjugate Beta-Bernoulli (exact)"
-        single = type(outcome) is dist.BernoulliProbs
+        single = type(outcome) is dist.BernoulliProbs and joint.stated.weight is None
         self._prior = lambda table: BetaBernoulli(table, self.structure, shapes, np.zeros_like(shapes), single)  # type: ignore[arg-type]
         return True
 
@@ -165,14 +173,14 @@ def _keep(engine: Engine) -> Engine:
     return engine
 
 
-def _with_unseen_levels(function: Callable[..., Any], schema: Schema, arms: Arms) -> Joint:
+def _with_unseen_levels(function: Callable[..., Any], schema: Schema, arms: Arms, edition: int) -> Joint:
     """The joint with slots for unseen levels, unless the function's meaning would change with its plates' sizes."""
-    plain = Joint(function, schema, arms, widen=False)
+    plain = Joint(function, schema, arms, widen=False, edition=edition)
     columns = {column.name for column in schema.columns if column.levels}
     if not any(plate in columns for site in plain.sites.values() for plate in site.plates.values()):
         return plain
     try:
-        wide = Joint(function, schema, arms, widen=True)
+        wide = Joint(function, schema, arms, widen=True, edition=edition)
     except ValueError, TypeError:  # It holds an array with an entry for each level.
         return plain
 

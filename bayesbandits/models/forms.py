@@ -99,6 +99,19 @@ def rises_with(program: Program, output: Atom, unknown: Var) -> bool:
     return True
 
 
+def is_monotone(program: Program, output: Atom, unknown: Var) -> bool:
+    """Whether the output only rises or only falls with the unknown, whatever the program's other inputs are."""
+    forms = Forms(program, unknown)
+    while forms[output] > Form.EXPONENTIAL:
+        name, operands = program.made_by(output)
+        varying = [atom for atom in operands if forms[atom]]
+        linear = _result(name, [min(forms[atom], Form.COPY) for atom in operands]) <= Form.AFFINE
+        if len(varying) != 1 or varying[0].aval.size != 1 or not (linear or name in _RISING):
+            return False
+        (output,) = varying
+    return True
+
+
 def power_of(program: Program, output: Atom, base: Var) -> float | None:
     """The p for which the output is `base ** p` times something free of the base, if there is one."""
     powers: dict[Var, float | None] = {base: 1.0}

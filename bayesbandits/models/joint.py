@@ -12,26 +12,40 @@ from jaxtyping import Array, PRNGKeyArray
 from bayesbandits.arms import Arms
 from bayesbandits.beliefs.structure import Play
 from bayesbandits.models import densities
-from bayesbandits.models.lookups import looking_up_first
+from bayesbandits.models.base import FIRST_EDITION
+from bayesbandits.models.lookups import looking_up_first, shortest_lookup
 from bayesbandits.models.program import Program, steady_power
-from bayesbandits.models.tracing import OUTCOME, Inputs, Statements, Values, trace
+from bayesbandits.models.recorder import OUTCOME
+from bayesbandits.models.tracing import REWARD, Inputs, Statements, Values, trace
 from bayesbandits.tables import Schema
 
 
 class Joint:
     """The prior and the likelihood that a function states, as programs that need no NumPyro handler."""
 
-    def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool) -> None:
+    def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool, edition: int) -> None:
         self.schema, self.n_arms, self.example = schema, len(arms), Inputs.example(schema, arms)
-        self.program, self.sites, self.widened = trace(function, schema, arms, widen)
+        self.edition = edition
+        self.program, self.sites, self.widened, self.ignores_handlers = trace(function, schema, arms, widen, edition)
         self.stated: Statements = self.program.outputs
         self.latent = [name for name, site in self.sites.items() if site.latent]
-        self.variables: dict[str, Any] = self.program.inputs[0]
+        self.variables: dict[str, Any] = {name: self.program.inputs[0][name] for name in self.latent}
         self._priors = {name: self.program.giving(self.stated.priors[name]) for name in self.latent}
         self._factors = self.program.giving(self.stated.factors)
         self._play = self.program.giving((self.stated.outcome, self.stated.reward))
-        free = {name: atom for name, atom in self.stated.deterministic.items() if not self.reads_play(atom)}
+        free = {
+            name: atom
+            for name, atom in self.stated.deterministic.items()
+            if not (self.reads_play(atom) or self._reads_outcome(atom))
+        }
         self.derived: Program = self.program.giving(free)
+        likelihood = self.program.giving((self.stated.outcome, self.stated.weight))
+        # The number columns that the likelihood reads without asking whether they are empty.
+        self.needed_columns = tuple(
+            at
+            for at, (number, empty) in self.stated.numbers.items()
+            if edition > FIRST_EDITION and likelihood.reads(number) and not likelihood.reads(empty)
+        )
         self._check()
         self.free_shapes = jax.eval_shape(lambda: self.start())
 
@@ -67,6 +81,19 @@ class Joint:
         """The same, just as the function wrote it."""
         return self._play(values, inputs)
 
+    @property
+    def weighs_rows(self) -> bool:
+        """Whether `weight` can be other than 1."""
+        return self.stated.weight is not None or bool(self.needed_columns)
+
+    def weight(self, play: Play) -> Array:
+        """What a play's log likelihood is multiplied by. It is 0 if a number that the function needs is empty."""
+        weight = jnp.ones(())
+        if self.stated.weight is not None:
+            weight = self.run(self.program.giving(self.stated.weight), {}, Inputs.of(self.schema, play), {})
+        complete = ~jnp.isnan(play.context[np.array(self.needed_columns, int)]).any()
+        return jnp.where(complete, jnp.where(weight >= 0, weight, jnp.nan), 0)
+
     def outcome_range(self, play: Play | None) -> densities.Range:
         """The possible outcomes of a play, which is needed only if they depend on it."""
         inputs = None if play is None else Inputs.of(self.schema, play)
@@ -74,10 +101,28 @@ class Joint:
             lambda bound: bound.reshape(()), self.program.giving(self.stated.outcome_range)(None, inputs)
         )
 
+    def closed_range(self, play: Play) -> densities.Range:
+        """The same, with each bound counted in if the density is finite there.
+
+        A support does not tell: NumPyro's Beta includes 0 and 1, where its density is zero or infinite.
+        """
+        possible = self.outcome_range(play)
+        # Off the prior's centre, where a shape of exactly 1 would be finite by chance.
+        law = self.play(self.constrain(jax.tree.map(lambda at: at + 0.0123, self.start())), play)[0]
+        if law.support.is_discrete:
+            return possible
+        has_lower, has_upper = (jnp.isfinite(law.log_prob(bound.astype(float))).reshape(()) for bound in possible[:2])
+        return possible._replace(has_lower=has_lower, has_upper=has_upper)
+
     def run(self, program: Program, values: Values, inputs: Inputs, played: Any, others: Any = None) -> Any:
         """Run a part of the program with its lookups moved first. `others` is an `apply` for its other equations."""
         given = program.inputs[1]
-        counts = [len(column.levels) for column in self.schema.columns if column.levels]
+        # An array may have an entry for the empty level, which is the last, or leave it out.
+        counts = [
+            (len(column.levels) - (column.has_empty and self.edition > FIRST_EDITION), len(column.levels))
+            for column in self.schema.columns
+            if column.levels
+        ]
         levels = dict(zip(given.categories, counts, strict=True))
         lookups = looking_up_first(program, given.position, played, levels)
 
@@ -150,8 +195,32 @@ class Joint:
             )
         return values
 
+    def _reads_outcome(self, outputs: Any) -> bool:
+        return self.program.giving(outputs).reads(self.program.inputs[0][OUTCOME])
+
     def _check(self) -> None:
+        if self._reads_outcome(self.stated.reward):
+            raise ValueError(
+                f"site {REWARD!r} reads the outcome {OUTCOME!r}, which is not known when an arm is chosen; state it "
+                "from the parameters, such as price * rate in place of price * y"
+            )
+        if self.parents(self.stated.weight):
+            raise ValueError(
+                f"the scale or mask of site {OUTCOME!r} depends on a latent site, so it is no likelihood; compute it "
+                "from the context and the arm, or learn the outcome's noise in its place"
+            )
+        entries = shortest_lookup(self.program, self.program.inputs[1].position)
+        if entries < self.n_arms and self.edition > FIRST_EDITION:
+            raise ValueError(
+                f"the model's function looks the arm up in an array of {entries}, but there are {self.n_arms} arms; "
+                "give that array an entry for every arm"
+            )
         for name, statement in (self.stated.priors | self.stated.factors).items():
+            if self._reads_outcome(statement):
+                raise ValueError(
+                    f"site {name!r} reads the outcome {OUTCOME!r}, but one prior serves all rounds; state the whole "
+                    f"likelihood as the distribution of {OUTCOME!r}"
+                )
             if self.reads_play(statement):
                 raise ValueError(
                     f"the prior of site {name!r} depends on the context or the arm, but one prior serves all rounds; "

@@ -4,6 +4,7 @@
 proves that a play depends on the played arm's parameters alone, and its cost is free of the number of arms.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,14 +26,15 @@ _DEEPEST = 150
 
 
 def looking_up_first(
-    program: Program, position: Var, played: Mapping[Var, tuple[int, Any]], levels: Mapping[Var, int]
+    program: Program, position: Var, played: Mapping[Var, tuple[int, Any]], levels: Mapping[Var, tuple[int, int]]
 ) -> Callable[[JaxprEqn, Read], Any]:
     """An `apply` for running the program.
 
     Args:
         position: the input that holds the played arm's position.
         played: for each per-arm input, its arm axis and the played arm's entries, with that axis kept.
-        levels: for each input that holds a category, its number of levels. An unseen one gets the levels' mean.
+        levels: for each input that holds a category, the lengths that an array over its levels may have. A level
+            past the array's end gets the mean of its entries.
     """
     memory: dict[Any, Any] = {}
 
@@ -61,7 +63,9 @@ def looking_up_first(
             shape, sizes = operand.aval.shape, equation.params["slice_sizes"]
             picks = {axis: index for axis, index in enumerate(equation.invars[1:]) if sizes[axis] == 1 < shape[axis]}
             codes = {axis: program.original(index) for axis, index in picks.items()}
-            open_ = [axis for axis, code in codes.items() if isinstance(code, Var) and levels.get(code) == shape[axis]]
+            open_ = [
+                axis for axis, code in codes.items() if isinstance(code, Var) and shape[axis] in levels.get(code, ())
+            ]
             found = entries(operand, {axis: index for axis, index in picks.items() if axis not in open_}, read)
             for axis in open_:
                 mean = found.mean(axis, keepdims=True).astype(found.dtype)
@@ -77,6 +81,20 @@ def looking_up_first(
         return None
 
     return apply
+
+
+def shortest_lookup(program: Program, position: Var) -> float:
+    """The length of the shortest array that the position indexes. Past its end, JAX gives the last entry in silence."""
+    lengths = []
+    for equation in program.equations:
+        operand, *indices = equation.invars or equation.outvars
+        if equation.primitive.name == "dynamic_slice":
+            lengths += [
+                operand.aval.shape[at] for at, index in enumerate(indices) if program.original(index) is position
+            ]
+        elif equation.primitive.name == "gather" and program.original(indices[0]) is position:
+            lengths.append(operand.aval.shape[equation.params["dimension_numbers"].start_index_map[0]])
+    return min(lengths, default=math.inf)
 
 
 def _sliced(value: Any, picks: Picks, read: Read) -> Any:

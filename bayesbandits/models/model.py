@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -16,13 +17,15 @@ from bayesbandits.arms import Arms
 from bayesbandits.beliefs.history import History, chunks
 from bayesbandits.beliefs.parametric import Parametric
 from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.beliefs.structure import Play
 from bayesbandits.models import densities
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.draws import Draws, posterior_draws
 from bayesbandits.models.engine import Engine
+from bayesbandits.models.fingerprint import fingerprint
+from bayesbandits.models.limits import TooLarge
+from bayesbandits.models.recorder import OUTCOME
 from bayesbandits.models.sites import Site, describe_sites, in_words
-from bayesbandits.models.tracing import OUTCOME, REWARD, Values
+from bayesbandits.models.tracing import REWARD, Values
 from bayesbandits.numerics import in_float64, threefry_key
 from bayesbandits.tables import Schema, cells
 
@@ -39,7 +42,8 @@ class Model(BaseModel):
             number where `arms` lists numbers, and its position otherwise.
         arms: a count, or a list of names or numbers.
         context: None, the length of a vector, or an example table. With a table, `fn` gets a mapping from column
-            name to number, unscaled, with a category as its position among the sorted levels.
+            name to number, unscaled, with a category as its position among the sorted levels. Its `.empty`
+            says which numbers were missing; without reading that, it learns nothing from a row that lacks one.
         arm_features: a row of numbers for each arm. A table is standardised, with an indicator for each level.
         payoff: each arm's value per unit of reward, such as its price.
         coords: labels for the entries of other plates, by the plate's name.
@@ -95,6 +99,10 @@ class Model(BaseModel):
             return False
         return wider.treats_arms_like(self._engine.prior)
 
+    @functools.cached_property
+    def needed_columns(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self._engine.joint.needed_columns
+
     def prior(self) -> Parametric:
         """The belief before any outcome."""
         return self._engine.prior.replace(arms=self.arms.table)
@@ -104,8 +112,41 @@ class Model(BaseModel):
         other.arms = arms
         vars(other).pop("sites", None)
         if len(arms) != len(self.arms):
-            other._engine  # noqa: B018  Built now, so that a function written for fewer arms fails here.
+            try:
+                other._engine  # noqa: B018  Built now, so that a function written for fewer arms fails here.
+            except TooLarge:
+                raise
+            except (ValueError, TypeError, IndexError) as error:
+                raise ValueError(
+                    f"the model's function is written for {len(self.arms)} arms, and fails on {len(arms)} "
+                    f"({str(error).partition('\n')[0]}). Size its arrays by `n_arms`, as in prior_means[:n_arms] from "
+                    "a list with entries for arms to come, or move what differs between arms into arm_features"
+                ) from error
         return other
+
+    def in_edition(self, edition: int) -> Self:
+        other = copy.copy(self)
+        other.edition, other._engines = edition, {}
+        for cached in ("sites", "needed_columns", "interchangeable_arms"):
+            vars(other).pop(cached, None)
+        if other._engine.joint.ignores_handlers:
+            warnings.warn(
+                "this agent was stored by a version that ignored handlers.scale and handlers.substitute, and keeps "
+                "the model that it had; pass replay=True to learn its rows again with them",
+                stacklevel=2,
+            )
+        return other
+
+    @in_float64
+    def weights(self, rows: Rows) -> np.ndarray:
+        if self._engine.joint.stated.weight is None:
+            return super().weights(rows)
+        found = [_weights(self._engine, self.arms.table, piece) for piece in chunks(rows)]
+        return np.hstack([np.empty(0), *found])[: len(rows.arm)]
+
+    def idle_sites(self, rows: Rows) -> list[str]:
+        """The sites that are kept for a case which these rows lack, and so are not worth showing."""
+        return []
 
     def given(self, belief: Belief) -> Model:
         """This model with whatever its prior takes from the first outcomes filled in."""
@@ -159,8 +200,8 @@ class Model(BaseModel):
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
         possible = self._fixed_range
         if possible is None:
-            lower, upper, whole = self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
-            possible = densities.Range(lower.item(), upper.item(), whole)
+            found = self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
+            possible = densities.Range(*(np.asarray(part).item() for part in found))
         return None if possible.holds(float(outcome)) else f"must be {possible}"
 
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
@@ -170,15 +211,7 @@ class Model(BaseModel):
     @in_float64
     def fingerprint(self) -> dict[str, Any]:
         sites = {name: list(site.shape) for name, site in self.sites.items() if site.latent}
-        context = [len(c.levels) - 1 if c.levels else c.mean + c.sd / 2 for c in self.schema.columns]
-        contexts = (
-            np.array([context]) if context else 0.2 + np.cos(np.arange(3 * self.schema.width)).reshape(3, -1) ** 2
-        )
-        numbers = np.asarray(_probe(self._engine, self.arms.table, contexts))
-        return {
-            "sites": sites,
-            "densities": np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist(),
-        }
+        return {"sites": sites, "densities": fingerprint(self._engine, self.arms.table)}
 
     def __repr__(self) -> str:
         joint, live = self._engine.joint, [label for label in self.arms.labels if label is not None]
@@ -209,7 +242,7 @@ class Model(BaseModel):
         return self._engines[count]
 
     def _new_engine(self) -> Engine:
-        return Engine(self.fn, self.schema, self.arms)
+        return Engine(self.fn, self.schema, self.arms, edition=self.edition)
 
     @functools.cached_property
     @in_float64
@@ -217,15 +250,19 @@ class Model(BaseModel):
         joint = self._engine.joint
         if joint.reads_play(joint.stated.outcome_range):
             return None
-        return densities.Range(*(np.asarray(part).item() for part in joint.outcome_range(None)))
+        possible = densities.Range(*(np.asarray(part).item() for part in joint.outcome_range(None)))
+        if possible.whole or np.isinf(possible[:2]).all():
+            return possible
+        found = self._range_at(Rows(self.schema.typical[None], *np.array([[0], [self.arms.table[0, 0]], [0], [1]])))
+        return possible._replace(has_lower=found.has_lower.item(), has_upper=found.has_upper.item())
 
     @in_float64
     def _range_at(self, rows: Rows) -> densities.Range:
         found = np.hstack(
-            [np.empty((3, 0)), *(_ranges(self._engine, self.arms.table, piece) for piece in chunks(rows))]
+            [np.empty((5, 0)), *(_ranges(self._engine, self.arms.table, piece) for piece in chunks(rows))]
         )
-        lower, upper, whole = found[:, : len(rows.arm)]
-        return densities.Range(lower, upper, bool(whole.all()))
+        lower, upper, whole, *closed = found[:, : len(rows.arm)]
+        return densities.Range(lower, upper, bool(whole.all()), *np.array(closed, bool))
 
     def _check(self) -> None:
         """Build the engine and its prior, so that a model that cannot work fails here."""
@@ -242,30 +279,12 @@ def _prior_draws(engine: Engine, key: PRNGKeyArray, count: int) -> Values:
 def _ranges(engine: Engine, arms: Array, rows: Rows) -> Array:
     def one(row: Rows) -> Array:
         play = engine.structure.play(arms, row.context, row.arm.astype(int), row.value)
-        return jnp.array(engine.joint.outcome_range(play), float)
+        return jnp.array(engine.joint.closed_range(play), float)
 
     return jax.vmap(one, out_axes=1)(rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _probe(engine: Engine, arms: Array, contexts: Array) -> Array:
-    """The log prior, rewards and log likelihoods at fixed points: the same numbers under any version of JAX."""
-    joint, numbers = engine.joint, []
-    for turn in (1, 2):
-        free = {
-            name: at + 0.01 * turn * np.sin(turn + place + np.arange(at.size)).reshape(at.shape)
-            for place, (name, at) in enumerate(joint.start().items())
-        }
-        values = joint.constrain(free)
-
-        def one(context: Array, position: Array, values: Values = values) -> Array:
-            law, reward = joint.play(values, Play(context, position, arms[position]))
-            outcomes = (0.0, 1.0, 3.0) if law.support.is_discrete else (0.25, 0.75, 3.0)
-            return jnp.stack([reward, *(law.log_prob(jnp.asarray(y)).reshape(()) for y in outcomes)])
-
-        positions = jnp.asarray(np.unique(np.linspace(0, len(arms) - 1, 5).astype(int)))
-        numbers += [
-            joint.log_prior(values)[None],
-            jax.vmap(jax.vmap(one, (None, 0)), (0, None))(contexts, positions).ravel(),
-        ]
-    return jnp.concatenate(numbers)
+def _weights(engine: Engine, arms: Array, rows: Rows) -> Array:
+    structure = engine.structure
+    return jax.vmap(lambda row: structure.weighted(row, structure.play(arms, *row[:3])).weight)(rows)

@@ -16,7 +16,7 @@ from bayesbandits.beliefs.neural.last_layer import WIDTH, LastLayerBelief
 from bayesbandits.beliefs.neural.network import Body, Network, built_in_body
 from bayesbandits.beliefs.neural.outcomes import Binary, Normal
 from bayesbandits.beliefs.protocol import Rows
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import EDITION, FIRST_EDITION, BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.tables import Schema
 
@@ -100,12 +100,17 @@ def neural(
 class NeuralModel(BaseModel):
     """What `neural` returns."""
 
-    def __init__(self, arms: Arms, schema: Schema, network: nnx.Module | None, options: dict[str, Any]) -> None:
-        self.arms, self.schema, self._options = arms, schema, options
+    def __init__(
+        self, arms: Arms, schema: Schema, network: nnx.Module | None, options: dict[str, Any], edition: int = EDITION
+    ) -> None:
+        self.arms, self.schema, self._options, self._network, self.edition = arms, schema, options, network, edition
         self.recipe = ("neural", options) if network is None else None
         paper = options["form"] == "paper"
         scaling: Any = "plain" if paper else "ranked" if network is None else "squashed"
-        self._encoder = Encoder(schema, len(arms.feature_names), scaling)
+        # A user's network has the inputs that it was built for, and none to spare.
+        gaps: Any = "filled" if edition == FIRST_EDITION else "marked" if network is None else "skipped"
+        self.needed_columns = tuple(int(at) for group in schema.gap_columns for at in group if gaps == "skipped")
+        self._encoder = Encoder(schema, len(arms.feature_names), scaling, gaps)
         if not self._encoder.size:
             raise ValueError(
                 "a network needs a context or arm features; without them use bb.models.linear or bernoulli"
@@ -122,6 +127,10 @@ class NeuralModel(BaseModel):
         model = copy.copy(self)
         model.arms, model._settings = arms, self._settings_for(arms)
         return model
+
+    @in_float64
+    def in_edition(self, edition: int) -> NeuralModel:
+        return NeuralModel(self.arms, self.schema, self._network, self._options, edition)
 
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
         if self._options["outcome"] == "binary":
@@ -147,13 +156,16 @@ class NeuralModel(BaseModel):
             f"  training: on the latest {options['replay']:,} rows"
         )
 
+    def _empty_advice(self, name: Any) -> str:
+        return f"put an empty {name!r} in the example table, and give the network one more input"
+
     def _built_in(self, paper: bool) -> Body:
         inputs, width, depth = self._encoder.size, self._options["width"], self._options["depth"]
         if paper and depth and width % 2:
             raise ValueError(f"width is {width}, but the paper's network has two equal halves; pass an even number")
         trunk = (inputs + 1) * width + (depth - 1) * (width + 1) * width if depth else 0
         self._check_network(trunk, width + 1 if depth else inputs + 1, len(self.arms))
-        return built_in_body(inputs, width, depth, self._options["seed"], paper)
+        return built_in_body(inputs, width, depth, self._options["seed"], paper, self._encoder.gap_inputs)
 
     def _custom(self, network: Any) -> Body:
         inputs, arms = self._encoder.size, len(self.arms)

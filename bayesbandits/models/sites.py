@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from bayesbandits.models import densities
 from bayesbandits.models.joint import Joint
-from bayesbandits.models.tracing import UNSEEN_SLOTS
+from bayesbandits.models.recorder import UNSEEN_SLOTS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,38 +1,43 @@
 """The one place where a user's NumPyro function is run: once, on abstract values, to get a program."""
 
-import dataclasses
+import annotationlib
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
 
 from bayesbandits.arms import Arms
 from bayesbandits.beliefs.structure import Play
+from bayesbandits.models.base import FIRST_EDITION
 from bayesbandits.models.densities import Range
 from bayesbandits.models.outcome import as_scalar
 from bayesbandits.models.program import Program
+from bayesbandits.models.recorder import OUTCOME, UNSEEN_SLOTS, Declared, Recorder
 from bayesbandits.tables import Schema, cells
 
 # NumPyro keeps its handlers on one global stack.
 NUMPYRO_LOCK = threading.RLock()
-# A plate of categories gets two more entries: one that stays at its prior, for deciding on a level that the model
-# has not seen, and one that learns from all such rows.
-UNSEEN_SLOTS = 2
 
-OUTCOME, REWARD = "y", "expected_reward"
+REWARD = "expected_reward"
 Values = dict[str, Array]
 
 
 class TableRow(dict[Any, Any]):
-    """A context from a table: each column's number, by name or by position. `raw` is the whole encoded row."""
+    """A context from a table: each column's number, by name or by position.
 
+    Attributes:
+        empty: for each number column, whether its cell was empty. The number is then the example's mean.
+        raw: the whole encoded row.
+    """
+
+    empty: dict[Any, Array]
     raw: Array
 
     def __missing__(self, key: Any) -> Any:
@@ -70,15 +75,8 @@ class Statements(NamedTuple):
     outcome: Any
     reward: Any
     outcome_range: Range
-
-
-@dataclasses.dataclass
-class Declared:
-    """A site's shape, and the plate on each axis that has one."""
-
-    shape: tuple[int, ...]
-    plates: dict[int, str]
-    latent: bool
+    weight: Any  # of the outcome in the likelihood, from `handlers.scale` and `handlers.mask`; None without those
+    numbers: dict[int, tuple[Any, Any]]  # by the place of each number column: what `context` and `context.empty` hold
 
 
 class Traced(NamedTuple):
@@ -88,70 +86,29 @@ class Traced(NamedTuple):
     sites: dict[str, Declared]
     # The category columns whose plates hold slots for unseen levels.
     widened: frozenset[str]
+    # Whether the function uses a handler that its edition does not apply.
+    ignores_handlers: bool
 
 
-class _Recorder(numpyro.primitives.Messenger):
-    def __init__(self, values: Mapping[str, Any], widened: Mapping[str, int]) -> None:
-        super().__init__()
-        self.values, self.widened = values, widened
-        self.sites: dict[str, Declared] = {}
-        self.priors: dict[str, Any] = {}
-        self.factors: dict[str, Any] = {}
-        self.deterministic: dict[str, Any] = {}
-        self.outcome: Any = None
-
-    def process_message(self, msg: dict[str, Any]) -> None:
-        kind, name = msg["type"], msg.get("name", "")
-        msg["stop"] = True
-        if kind == "plate" and self.widened.get(name) == msg["args"][0]:
-            msg["value"] = jnp.arange(msg["args"][0] + UNSEEN_SLOTS)
-        elif kind in ("param", "mutable", "prng_key"):
-            raise ValueError(f"site {name!r} is a numpyro.{kind}; give it a prior with numpyro.sample instead")
-        elif kind in ("sample", "deterministic") and (name in self.sites or (name == OUTCOME and self.outcome)):
-            raise ValueError(f"the site {name!r} appears twice; give each site its own name")
-        elif kind == "deterministic":
-            self.deterministic[name] = jnp.asarray(msg["value"])
-            self._declare(msg, jnp.shape(msg["value"]), 0, latent=False)
-        elif kind == "sample" and name == OUTCOME:
-            self.outcome, msg["value"] = (
-                msg["fn"],
-                jnp.full(msg["fn"].shape(), jnp.nan) if msg["value"] is None else msg["value"],
-            )
-        elif kind == "sample" and msg["is_observed"]:
-            self.factors[name] = jnp.sum(msg["fn"].log_prob(msg["value"]))
-        elif kind == "sample":
-            self._latent(name, msg)
-
-    def _latent(self, name: str, msg: dict[str, Any]) -> None:
-        law, extra = msg["fn"], tuple(msg["kwargs"].get("sample_shape", ()))
-        if law.support.is_discrete:
-            raise ValueError(
-                f"site {name!r} is discrete, and only continuous sites can be learned; sum it out, for instance "
-                f"with a mixture distribution. If it is observed, note that a play has one outcome, {OUTCOME!r}: "
-                "code several as the cases of one Categorical"
-            )
-        self.priors[name] = law = law.expand((*extra, *law.batch_shape)) if extra else law
-        msg["value"] = self.values.get(name, jnp.zeros(law.shape()) + self.values[""])
-        self._declare(msg, law.shape(), law.event_dim, latent=True)
-
-    def _declare(self, msg: dict[str, Any], shape: tuple[int, ...], event_dims: int, latent: bool) -> None:
-        plates = {len(shape) - event_dims + frame.dim: frame for frame in msg.get("cond_indep_stack", ())}
-        fitting = {axis: frame.name for axis, frame in plates.items() if axis >= 0 and shape[axis] == frame.size}
-        self.sites[msg["name"]] = Declared(shape, fitting, latent)
-
-
-def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool) -> Traced:
+def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool, edition: int) -> Traced:
     """Trace the function; with `widen`, give plates of categories their slots for unseen levels."""
     levels = {column.name: len(column.levels) for column in schema.columns if column.levels and column.name != "arm"}
     recorders = []
 
     def run(values: Values, inputs: Inputs) -> Statements:
-        recorders.append(recorder := _Recorder(values, levels if widen else {}))
+        recorders.append(recorder := Recorder(values, levels if widen else {}, edition > FIRST_EDITION))
+        context = _context(schema, inputs)
+        numbers = {
+            at: (context[column.name], context.empty[column.name])
+            for at, column in enumerate(schema.columns)
+            if column.levels is None
+        }
         with NUMPYRO_LOCK, recorder:
-            _call(function, schema, arms, inputs)
+            _call(function, context, arms, inputs)
         outcome = _scalar_outcome(recorder.outcome)
         reward = _reward(recorder.deterministic.get(REWARD), outcome)
-        return Statements(recorder.priors, recorder.factors, recorder.deterministic, outcome, reward, Range.of(outcome))
+        stated = recorder.priors, recorder.factors, recorder.deterministic
+        return Statements(*stated, outcome, reward, Range.of(outcome), recorder.weight, numbers)
 
     inputs = Inputs.example(schema, arms)
     try:
@@ -159,8 +116,12 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool)
         with jax.disable_jit():
             jax.make_jaxpr(run)({"": 0.0}, inputs)
         sites = recorders[0].sites
-        values = {name: np.zeros(site.shape) for name, site in sites.items() if site.latent}
+        values = {name: np.zeros(site.shape) for name, site in sites.items() if site.latent} | {OUTCOME: np.zeros(())}
         program = Program.trace(lambda values, inputs: run(values | {"": 0.0}, inputs), values, inputs)
+    except AssertionError as error:
+        if "numpyro" not in traceback.extract_tb(error.__traceback__)[-1].filename:
+            raise
+        raise ValueError(_refused_by_numpyro(error)) from error
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             "the model's function uses its context, its arm or a site as a plain Python value. Use jax.numpy for "
@@ -181,19 +142,37 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool)
         for axis, plate in site.plates.items()
         if site.shape[axis] - UNSEEN_SLOTS == levels.get(plate)
     }
-    return Traced(program, sites, frozenset(wide if widen else ()))
+    return Traced(
+        program, sites, frozenset(wide if widen else ()), recorders[0].met_handlers and edition == FIRST_EDITION
+    )
 
 
-def _call(function: Callable[..., Any], schema: Schema, arms: Arms, inputs: Inputs) -> None:
-    context = inputs.context if schema.width else None
-    if schema.columns:
-        numbers, codes = schema.filled(inputs.context), iter(inputs.categories)
-        cells = (
-            (column.name, next(codes) if column.levels else numbers[at]) for at, column in enumerate(schema.columns)
+def _refused_by_numpyro(error: AssertionError) -> str:
+    """NumPyro checks some arguments with a bare `assert`, which says nothing."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    name = list(traceback.walk_tb(error.__traceback__))[-1][0].f_code.co_qualname
+    if name.startswith("ZeroInflated"):
+        return (
+            "NumPyro's zero-inflated distributions are for counts. For an amount that is often zero, use a hurdle: "
+            "dist.HurdleLogNormal, dist.HurdleGamma, or dist.HurdleDistribution around another"
         )
-        context = TableRow(cells)
-        context.raw = inputs.context
-    signature = inspect.signature(function)
+    return f"NumPyro's {name} refuses what the model's function gave it ({str(error) or frame.line}); correct that call"
+
+
+def _context(schema: Schema, inputs: Inputs) -> Any:
+    if not schema.columns:
+        return inputs.context if schema.width else None
+    numbers, empty, codes = schema.filled(inputs.context), jnp.isnan(inputs.context), iter(inputs.categories)
+    columns = list(enumerate(schema.columns))
+    context = TableRow((column.name, next(codes) if column.levels else numbers[at]) for at, column in columns)
+    context.empty = {column.name: empty[at] for at, column in columns if column.levels is None}
+    context.raw = inputs.context
+    return context
+
+
+def _call(function: Callable[..., Any], context: Any, arms: Arms, inputs: Inputs) -> None:
+    # Annotations may name what is imported only for type checkers.
+    signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
     offered = {"position": inputs.position, "n_arms": len(arms), "features": inputs.features}
     named = {name: offered[name] for name in list(signature.parameters)[2:] if name in offered}
     if "features" in named and not len(inputs.features):

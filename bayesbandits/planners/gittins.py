@@ -39,9 +39,7 @@ class Gittins(HorizonPlanner):
             return beta_indices(situation.plan, belief, context, rounds)
         scores = belief.scores(context)
         reach = scores.sd * normal_index.bonus(normal_index.pulls_seen(scores), rounds, self.discount is not None)
-        # A reward may fall as its score rises, or peak in between.
-        candidates = [belief.rewards(context, scores.mean + side * reach) for side in (-1, 0, 1)]
-        return jnp.fmax(jnp.fmax(candidates[0], candidates[2]), candidates[1])
+        return belief.best_rewards(context, scores.mean, reach)
 
     def beta_index(self, a: float, b: float) -> float:
         """The index of a Bernoulli arm whose rate is Beta(a, b), at the first decision, to five digits."""

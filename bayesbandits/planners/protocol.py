@@ -52,6 +52,10 @@ class Planner:
         """
         return None
 
+    def continuing(self, belief: Belief, state: Any) -> Planner:
+        """The planner whose plan serves an agent in this state, when an added arm has it solved again."""
+        return self
+
     def start(self, plan: Any, belief: Belief) -> Any:
         """One agent's initial state, as a pytree of arrays."""
         return None

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import ClassVar
 
-import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import PerArm
@@ -12,10 +11,10 @@ from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 @dataclasses.dataclass(frozen=True)
 class UCB(Planner):
-    """Play the arm whose reward is highest at `alpha` standard deviations from its mean score.
+    """Play the arm whose reward can be highest within `alpha` standard deviations of its mean score.
 
     On the linear belief this is LinUCB, x · m + α √(xᵀ Σ x), and on the neural belief NeuralUCB. The bound is
-    taken on the link scale and then turned into a reward, so it is a quantile of that reward.
+    taken on the link scale and then turned into a reward: the best that any score in the interval gives.
 
     Attributes:
         alpha: the width of the bound. By default the belief's own: 1.5, or less for a neural one.
@@ -32,5 +31,4 @@ class UCB(Planner):
         belief, context = situation.belief, situation.context
         scores = belief.scores(context)
         width = (belief.exploration[0] if self.alpha is None else self.alpha) * scores.sd
-        # A reward may fall as its score rises: a cost, or a negative margin.
-        return jnp.maximum(belief.rewards(context, scores.mean + width), belief.rewards(context, scores.mean - width))
+        return belief.best_rewards(context, scores.mean, width)

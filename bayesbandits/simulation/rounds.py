@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from bayesbandits import step
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.envs.protocol import Env
-from bayesbandits.numerics import make_key, pytree, static
+from bayesbandits.numerics import make_key, pytree, static, with_usable_key
 from bayesbandits.planners.protocol import Planner, Situation
 
 # The most rounds in one compiled call. Their number is data, so one program serves every length of run.
@@ -71,8 +71,19 @@ def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 2"]:
 
 def start_world(env: Env, seed: Array) -> tuple[Any, PRNGKeyArray]:
     """A run's world, and the stream of its contexts and noise."""
-    world_key, stream = jax.random.split(make_key(seed))
-    return env.start(world_key), stream
+
+    def start(key: PRNGKeyArray) -> tuple[Any, PRNGKeyArray]:
+        world_key, stream = jax.random.split(key)
+        world = env.start(world_key)
+        # A round is tried too, since a run's keys are all of one kind.
+        jax.eval_shape(a_round, world, stream)
+        return world, stream
+
+    def a_round(world: Any, stream: PRNGKeyArray) -> Array:
+        world, context, key = show_round(env, world, stream, jnp.zeros((), int))
+        return env.outcome(world, context, jnp.zeros((), int), key)
+
+    return with_usable_key(start, make_key(seed))
 
 
 def show_round(env: Env, world: Any, stream: PRNGKeyArray, round: Array) -> tuple[Any, Array, PRNGKeyArray]:

@@ -77,7 +77,7 @@ def tabular(people):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """The agent's clock, which a test moves by adding to `clock.now`."""
+    """The system's clock as agents see it, which a test moves by adding to `clock.now`."""
 
     class Clock:
         now = 1.8e9

@@ -2,7 +2,10 @@
 
 import datetime
 
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
 import bayesbandits as bb
@@ -124,3 +127,16 @@ def test_each_outcome_is_weighted_by_the_time_of_its_decision(line, ridge, clock
         for rows in (slice(0, 1), slice(1, 5), slice(5, 50)):
             logged.update(xs[rows], [1] * len(ys[rows]), ys[rows])
         np.testing.assert_allclose(logged.predict(at)["mean"], agent.predict(at)["mean"], atol=1e-12)
+
+
+@pytest.mark.parametrize("where", ["prior", "lookup"])
+def test_a_function_with_an_array_over_its_arms_says_why_it_takes_no_more(where):
+    def model(context, arm, n_arms, known=np.array([1.0, 2.0])):  # noqa: B008
+        with numpyro.plate("arm", n_arms):
+            mean = numpyro.sample("mean", dist.Normal(known if where == "prior" else 0.0, 1.0))
+        numpyro.sample("y", dist.Normal(mean[arm] + (jnp.asarray(known)[arm] if where == "lookup" else 0), 1.0))
+
+    agent = bb.Agent(bb.Model(model, ["a", "b"]))
+    with pytest.raises(ValueError, match=r"written for 2 arms.*Size its arrays by `n_arms`"):
+        agent.add_arm("c")
+    assert agent.predict()["mean"].values.tolist() == [1, 2]

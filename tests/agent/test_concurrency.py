@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import warnings
@@ -92,3 +93,28 @@ def test_a_fork_after_jax_has_run_gets_an_error_and_not_a_hang(coins, tmp_path):
 def test_processes_that_share_a_file_and_are_killed_lose_no_acknowledged_outcome(tmp_path):
     tally = kills.run(tmp_path, kills=2, seed=0)
     assert tally.acknowledged > 0 and tally.lost == tally.miscounted == 0
+
+
+POOL = """
+import multiprocessing
+import bayesbandits as bb
+
+model = bb.models.bernoulli(["a", "b"])
+
+def choose(seed):
+    return bb.Agent(model, seed=seed).choose().arm
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("forkserver")
+    {setting}
+    with context.Pool(1) as pool:
+        assert pool.map(choose, [1]) == [choose(1)]
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork server here")
+@pytest.mark.parametrize("setting", ["", "context.set_forkserver_preload(['__main__'])"])
+def test_a_model_at_module_level_works_in_a_pool_unless_the_program_preloads_it(setting, tmp_path):
+    (script := tmp_path / "pool.py").write_text(POOL.format(setting=setting))
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert "out of set_forkserver_preload" in done.stderr if setting else done.returncode == 0, done.stderr

@@ -8,6 +8,8 @@ from contextlib import closing
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 
@@ -290,3 +292,57 @@ def test_an_opened_file_keeps_its_settings_planner_and_notes(coins, path):
         first.choose()
     second.update(None, ["c"], [1])
     assert bb.Agent.load(shutil.copy(path, path.with_name("copy.db")), coins).choose().arm == "c"
+
+
+@pytest.mark.parametrize("change", ["cost", "prior", "level"])
+def test_a_change_to_any_one_arm_or_level_is_noticed(change, path):
+    def build(change):
+        bump = {
+            name: np.zeros(12) + 0.1 * (np.arange(12) == 6) * (name == change) for name in ("cost", "prior", "level")
+        }
+
+        def model(context, arm, n_arms):
+            with numpyro.plate("arm", n_arms):
+                mean = numpyro.sample("mean", dist.Normal(0.0, 1.0 + bump["prior"]))
+            score = mean[arm] + jnp.asarray(bump["level"])[context["shop"]]
+            numpyro.deterministic("expected_reward", score - jnp.asarray(bump["cost"])[arm])
+            numpyro.sample("y", dist.Normal(score, 1.0))
+
+        return bb.Model(model, 12, {"shop": list("abcdefghijkl")})
+
+    bb.Agent(build(None)).save(path)
+    with pytest.raises(ValueError, match="has changed"):
+        bb.Agent.load(path, build(change))
+
+
+def test_a_replay_learns_the_prices_that_are_off_the_list(demand, path):
+    prices, contexts = np.r_[60, np.linspace(61.1, 79.1, 99)], np.zeros((100, 1))
+    agent = bb.Agent(demand)
+    agent.update(contexts, prices, np.full(100, 9))
+    agent.save(path)
+    assert bb.Agent.load(path, demand, replay=True).history.count == 100
+    per_arm = bb.models.poisson(agent.arms, 1, shared_slope=True, payoff=agent.arms)
+    bb.Agent.open(path, per_arm, replay=True).close()
+    replayed = bb.Agent.load(path, per_arm)
+    assert (replayed.history.count, replayed.arms) == (100, [60, 80, 100, 120])
+    with pytest.raises(ValueError, match="pass `payoff`"):
+        replayed.add_arm(61.1)
+    with pytest.warns(UserWarning, match="99 of the 100 stored rows were not replayed"):
+        agent.save(path, overwrite=True)
+        bb.Agent.load(path, bb.models.poisson(agent.arms, 1, arm_features=agent.arms), replay=True)
+
+
+def test_notes_hold_arrays_and_refuse_what_a_file_cannot(coins, path):
+    with bb.Agent.open(path, coins) as agent, bb.Agent.open(path) as other:
+        agent.notes["weights"] = np.array([1.0, np.nan])
+        agent.choose(), agent.choose()
+        agent.notes["weights"][0] = 2
+        agent.notes["list"] = []
+        agent.choose(), other.choose()
+        np.testing.assert_array_equal(other.notes["weights"], [2, np.nan])
+        with pytest.raises(ValueError, match="cannot be stored"):
+            agent.notes["bad"] = object()
+        agent.notes["list"].append({1})
+        with pytest.raises(ValueError, match="back as they were"):
+            agent.choose()
+        assert (len(agent.decisions()), agent.notes["list"]) == (4, [])

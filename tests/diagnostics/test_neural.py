@@ -41,3 +41,9 @@ def test_the_path_ends_near_the_agents_belief(agent):
     last = agent.path([1.0, 0.0], points=2).isel(round=-1)
     np.testing.assert_allclose(last["expected_reward"].sel(statistic="mean"), agent.predict([1, 0])["mean"], atol=0.15)
     assert last["probability_best"].sel(arm="right") > 0.99
+
+
+def test_calibration_reads_the_whole_later_half(agent):
+    rows, (mean, sd) = agent.belief.forecasts()
+    assert len(rows.arm) == 256
+    assert agent.diagnose()["coverage"] == pytest.approx(np.mean(np.abs(rows.outcome - mean) <= 1.644854 * sd))

@@ -108,3 +108,14 @@ def test_one_head_tells_arms_apart_by_their_features_and_draws_them_jointly():
 def test_a_model_that_cannot_work_is_refused_with_the_fix(arguments, message):
     with pytest.raises(ValueError, match=message):
         bb.models.neural(**{"arms": 3, "context": 4} | arguments)
+
+
+@pytest.mark.filterwarnings("ignore:rows with an empty 'age' are not learned")
+@pytest.mark.parametrize("own_network", [False, True])
+def test_rows_with_an_empty_number_do_not_bias_complete_ones(own_network):
+    rng = np.random.default_rng(0)
+    ages, lost = rng.normal(40, 10, 1000), rng.random(1000) < 0.5
+    options = {"network": nnx.Linear(1, 1, rngs=nnx.Rngs(0))} if own_network else {"width": 16}
+    agent = bb.Agent(bb.models.neural(1, {"age": ages}, replay=1024, **options))
+    agent.update({"age": np.where(lost, np.nan, ages)}, [0] * 1000, 5 * lost + rng.normal(0, 0.1, 1000))
+    assert agent.predict({"age": ages.mean()})["mean"].item() == pytest.approx(0, abs=0.2)

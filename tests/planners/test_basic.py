@@ -114,3 +114,21 @@ def test_estimated_propensities_give_unbiased_weights(monkeypatch):
     agent = bb.Agent(bb.models.linear(8, 1, noise_sd=1.0), bb.Thompson(scale=0.9), seed=0)
     decisions = agent.choose_many(np.random.default_rng(0).normal(size=(4000, 1)))
     assert np.mean(1 / 8 / decisions.propensity) == pytest.approx(1 - (7 / 8) ** 32, abs=0.04)
+
+
+@pytest.mark.parametrize("planner", [bb.UCB(), bb.Gittins(horizon=100)])
+def test_a_reward_that_peaks_inside_the_interval_counts_at_its_peak(planner):
+    def aim(context, target):
+        best = numpyro.sample("best", dist.Normal(0.0, 1.0))
+        numpyro.deterministic("expected_reward", -((best - target) ** 2))
+        numpyro.sample("y", dist.Normal(best, 1.0))
+
+    agent = bb.Agent(bb.Model(aim, [-3.0, 0.3, 3.0]), planner)
+    assert agent.probabilities(1).tolist() == [[0, 1, 0]]
+    bounds = agent.belief.best_rewards(np.zeros(0), np.zeros(3), np.full(3, 1.5))
+    np.testing.assert_allclose(bounds, [-2.25, 0, -2.25], atol=1e-6)
+
+
+def test_only_a_reward_that_may_peak_pays_for_a_search():
+    for model in (bb.models.logistic(2, payoff=[1, -2]), bb.models.linear(2, 1), bb.envs.seat_pricing().model):
+        assert model.prior().structure.monotone

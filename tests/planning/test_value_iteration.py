@@ -200,3 +200,27 @@ def test_problems_too_large_for_a_table_are_refused_with_their_size():
 def test_bad_settings_name_their_fix(pricing, settings, message):
     with pytest.raises(ValueError, match=message):
         bb.Agent(pricing.model, bb.ValueIteration(**settings))
+
+
+def test_the_lattice_stays_exact_after_an_arm_is_added():
+    agent = bb.Agent(bb.models.bernoulli(["a", "b"]), bb.ValueIteration(horizon=9), seed=0)
+    for outcome in (1, 0, 1):
+        agent.observe(agent.choose(), outcome)
+    agent.add_arm("c")
+
+    @functools.cache
+    def worth(counts, arm, left):
+        """Of pulling this arm and then playing on at best, by brute force."""
+        chance, total = counts[arm][0] / sum(counts[arm]), 0.0
+        for won, odds in ((1, chance), (0, 1 - chance)):
+            after = tuple((a + won, b + 1 - won) if at == arm else (a, b) for at, (a, b) in enumerate(counts))
+            total += odds * (won + (left > 1 and max(worth(after, each, left - 1) for each in range(3))))
+        return total
+
+    for left, outcome in zip(range(6, 0, -1), (0, 1, 0, 0, 1, 1), strict=True):
+        counts = tuple(zip(*(part.tolist() for part in agent.belief.beta_counts()), strict=True))
+        engine = agent._access.desk.learner.engine
+        with jax.enable_x64(True):
+            values = engine.planner.scores(engine.situation(np.zeros(0), np.ones(3, bool)), None)
+        np.testing.assert_allclose(values, [worth(counts, arm, left) for arm in range(3)])
+        agent.observe(agent.choose(), outcome)

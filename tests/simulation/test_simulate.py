@@ -173,3 +173,20 @@ def test_mistakes_are_named(changes, message):
     arguments = {"env": Coins(), "model": COINS, "planners": bb.Thompson(), "rounds": 10, "runs": 2, "chunk": 2}
     with pytest.raises(ValueError, match=message):
         bb.simulate(**arguments | changes)
+
+
+def test_a_users_environment_and_planner_can_draw_poisson_counts():
+    class Shop(Coins):
+        def start(self, key):
+            return 0 * jax.random.poisson(key, 1.0)
+
+        def outcome(self, world, context, arm, key):
+            return jax.random.poisson(key, self.chances[arm]) > 0
+
+    class Erratic(bb.Planner):
+        def scores(self, situation, key):
+            return jax.random.poisson(key, 5.0, (3,)).astype(float)
+
+    result = bb.simulate(Shop(), None, Erratic(), 200, 8, record=True)
+    assert result.outcome.where(result.arm == "b").mean() == pytest.approx(1 - np.exp(-0.5), abs=0.06)
+    assert bb.Agent(COINS, Erratic()).choose().propensity == pytest.approx(1 / 3, abs=0.04)

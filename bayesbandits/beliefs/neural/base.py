@@ -237,7 +237,8 @@ def _condition(belief: NeuralBelief, row: Rows) -> Any:
         return belief.replace(learner=belief._trained())
 
     # A diverged belief learns no more. That also keeps XLA from inlining the loop, and then copying the replay.
-    return _only_if((row.weight > 0) & jnp.isfinite(belief.tally.error), learned, belief)
+    counted = (row.weight > 0) & belief.settings.encoder.can_learn(row.context)
+    return _only_if(counted & jnp.isfinite(belief.tally.error), learned, belief)
 
 
 @jax.jit

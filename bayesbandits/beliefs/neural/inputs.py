@@ -37,6 +37,9 @@ class Encoder:
     schema: Schema
     arm_features: int
     scaling: Literal["plain", "squashed", "ranked"]
+    # What an empty number does in a column that the example had full: it sets an input of its own, keeps its row
+    # from being learned, or counts as the example's mean.
+    gaps: Literal["marked", "skipped", "filled"]
 
     @property
     def _is_number(self) -> np.ndarray:
@@ -52,7 +55,16 @@ class Encoder:
     @property
     def size(self) -> int:
         """The number of inputs."""
-        return len(self._is_number) + int(self._is_number.sum()) * (self.scaling == "ranked")
+        return len(self._is_number) + int(self._is_number.sum()) * (self.scaling == "ranked") + self.gap_inputs
+
+    @property
+    def gap_inputs(self) -> int:
+        """How many of the inputs, which come last, mark empty numbers."""
+        return len(self.schema.gap_columns) * (self.gaps == "marked")
+
+    def can_learn(self, context: Float[Array, " width"]) -> Array | bool:
+        """Whether a row with this context is learned."""
+        return ~self.schema.gaps(context).any() if self.gaps == "skipped" and self.schema.gap_columns else True
 
     def start(self) -> np.ndarray:
         """The scales before any context."""
@@ -76,7 +88,10 @@ class Encoder:
 
     def inputs(self, scales: Scales, raw: Float[Array, "rows raw"]) -> Float[Array, "rows inputs"]:
         """The network's inputs, in float32."""
-        features = self._features(raw)
+        scaled = self._scaled(scales, self._features(raw))
+        return jnp.hstack([scaled, self.schema.gaps(raw).astype(jnp.float32)]) if self.gap_inputs else scaled
+
+    def _scaled(self, scales: Scales, features: Float[Array, "rows features"]) -> Float[Array, "rows inputs"]:
         if self.scaling == "plain":
             return features.astype(jnp.float32)
         if self.scaling == "squashed":

@@ -20,7 +20,9 @@ Heads = Int[Array, " rows"]
 class Perceptron(nnx.Module):
     """The built-in networks, which start at f = 0. A seed gives the same weights under any JAX version."""
 
-    def __init__(self, inputs: int, width: int, depth: int, seed: int, paper: bool) -> None:
+    def __init__(self, inputs: int, width: int, depth: int, seed: int, paper: bool, rare: int = 0) -> None:
+        """The last `rare` inputs are seldom set. Their weights start at zero, and leave the others as they are."""
+        inputs -= rare
         rng, sizes = np.random.default_rng(seed), [inputs, *[width] * depth, 1]
         if paper and depth:
             # Two equal halves that cancel: f starts at zero, but its gradient does not.
@@ -30,6 +32,7 @@ class Perceptron(nnx.Module):
         else:
             kernels = [rng.normal(0, max(shape[0], 1) ** -0.5, shape) for shape in pairwise(sizes)]
             kernels[-1] *= 0
+        kernels[0] = np.pad(kernels[0], [(0, rare), (0, 0)])
         self.activation, self.gain = (jax.nn.relu, math.sqrt(width)) if paper else (jax.nn.silu, 1.0)
         self.kernels = nnx.List([nnx.Param(jnp.asarray(kernel.astype(np.float32))) for kernel in kernels])
         self.offsets = nnx.List([nnx.Param(jnp.asarray(np.zeros(size, np.float32))) for size in sizes[1:]])
@@ -92,9 +95,9 @@ class Body:
 
 
 @functools.lru_cache(maxsize=32)
-def built_in_body(inputs: int, width: int, depth: int, seed: int, paper: bool) -> Body:
+def built_in_body(inputs: int, width: int, depth: int, seed: int, paper: bool, rare: int) -> Body:
     """Cached, so that equal models share compiled code."""
-    return Body(Perceptron(inputs, width, depth, seed, paper), inputs)
+    return Body(Perceptron(inputs, width, depth, seed, paper, rare), inputs)
 
 
 def cut(flat: Array, shapes: list[tuple[int, ...]]) -> list[Array]:

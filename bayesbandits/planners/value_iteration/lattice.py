@@ -46,7 +46,7 @@ class Lattice(Table):
         counts = jnp.round(learned).astype(int)
         # Forgetting makes counts fractional, and a late outcome leaves fewer rounds than its layer stands for.
         on_lattice = jnp.all((jnp.abs(learned - counts) < 1e-6) & (counts >= 0)) & (counts.sum() <= self.trusted)
-        on_lattice &= (counts.sum() == step.made) | (self.discount < 1)
+        on_lattice &= (counts.sum() + step.rounds_left == self.depth + 1) | (self.discount < 1)
 
         later = np.triu(np.ones((counts.size,) * 2, int))
         sums = jnp.clip(jnp.sum(later * counts[:, None], 0), 0, self.depth)

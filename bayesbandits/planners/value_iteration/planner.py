@@ -129,6 +129,12 @@ class ValueIteration(Settings):
             return solve_fixed(problem)
         return solve_ladder(problem) if belief.beta_counts() is None else solve_lattice(problem)
 
+    def continuing(self, belief: Belief, state: _State) -> Self:
+        # A lattice is exact only for the decisions that are left. A grid has every number of them.
+        if self.horizon is None or belief.beta_counts() is None:
+            return self
+        return dataclasses.replace(self, horizon=max(self.horizon - int(state.made), 1))
+
     def start(self, plan: Table, belief: Belief) -> _State:
         count, made = len(self._encoded), jnp.zeros((), int)
         if self.transition is not None or count == 1:

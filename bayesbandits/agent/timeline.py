@@ -1,0 +1,114 @@
+"""An agent's two measures of time: a clock whose readings may be wrong, and a count of rounds."""
+
+import collections
+import dataclasses
+import datetime
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+type Clock = Callable[[], float | datetime.datetime]
+
+# A larger step between two readings is in doubt, until the clock has run on for as long or has been read this often.
+_JUMP_SECONDS, _CONFIRMING_READINGS = 60.0, 32
+
+
+def seconds(reading: Any) -> float:
+    """A clock's reading, as seconds since 1970."""
+    if isinstance(reading, datetime.datetime):
+        return reading.timestamp()
+    if not (isinstance(reading, numbers.Real) and abs(float(reading)) < 1e11):
+        raise ValueError(f"the clock gave {reading!r:.60}; have it return seconds since 1970, or a datetime")
+    return float(reading)
+
+
+@dataclasses.dataclass
+class Timeline:
+    """The time, from readings of which any one may be wrong.
+
+    A jump ahead moves `now` at once and `sure` only when it is confirmed, so what cannot be undone waits for `sure`.
+    A jump back moves neither until it is confirmed, unless it only takes back a jump ahead that was in doubt.
+    """
+
+    now: float
+    sure: float
+    # The first reading after a jump that is in doubt, and the number of readings since.
+    doubted: float | None = None
+    readings: int = 0
+    # The longest jump ahead, which is the one that a wrong clock would have made, and the time before it.
+    longest_jump: float = 0.0
+    before_longest: float = math.inf
+    # What is added to a clock that has gone back further than that, so that time runs on from where it was.
+    offset: float = 0.0
+
+    def read(self, reading: float) -> bool:
+        """Take a reading. Returns whether `now` has gone back."""
+        if self.offset:
+            self.offset = 0.0 if reading >= self.now - _JUMP_SECONDS else self.offset
+            reading += self.offset
+        step = reading - self.now
+        if step < -_JUMP_SECONDS:
+            return self._read_earlier(reading)
+        if step > _JUMP_SECONDS:
+            self.sure, self.doubted, self.readings = self.now, reading, 0
+            if step > self.longest_jump:
+                self.longest_jump, self.before_longest = step, self.now
+        elif self.doubted is not None and self._is_confirmed(reading):
+            self.doubted = None
+        if step > 0:
+            self.now = reading
+        if self.doubted is None:
+            self.sure = self.now
+        return False
+
+    def confirm(self) -> None:
+        """Believe the latest reading."""
+        self.sure, self.doubted = self.now, None
+
+    def to_data(self) -> dict[str, float | None]:
+        """The fields other than `now`, in a form that stays the same while the clock runs steadily."""
+        return {
+            name: value for name, value in vars(self).items() if name != "now" and (name != "sure" or value < self.now)
+        }
+
+    def _read_earlier(self, reading: float) -> bool:
+        if self.sure < self.now and reading >= self.sure - _JUMP_SECONDS:
+            reading = max(reading, self.sure)
+        elif self.doubted is None or self.doubted >= self.now - _JUMP_SECONDS or reading < self.doubted - _JUMP_SECONDS:
+            self.doubted, self.readings = reading, 0
+            return False
+        elif not self._is_confirmed(reading):
+            return False
+        elif reading < self.before_longest - _JUMP_SECONDS:
+            self.offset, reading = self.offset + self.now - reading, self.now
+        went_back, self.now = reading < self.now, reading
+        self.confirm()
+        return went_back
+
+    def _is_confirmed(self, reading: float) -> bool:
+        assert self.doubted is not None
+        self.readings += 1
+        return reading >= self.doubted + _JUMP_SECONDS or self.readings >= _CONFIRMING_READINGS
+
+
+class Pauses:
+    """The runs of logged rows among the rounds. They count toward a half-life, but bring no window's end nearer."""
+
+    def __init__(self, runs: Iterable[tuple[int, int]] = ()) -> None:
+        self.runs = collections.deque(runs)  # the round that each follows, and its length
+        self._total = sum(length for _, length in self.runs)
+
+    def add(self, after: int, length: int) -> None:
+        """Record that this many rows were logged after this round."""
+        self._total += length
+        if self.runs and sum(self.runs[-1]) == after:
+            after, earlier = self.runs.pop()
+            length += earlier
+        self.runs.append((after, length))
+
+    def rounds_before(self, round: int, count: float) -> float:
+        """The round that lies `count` played rounds before this one. Runs before that are forgotten."""
+        while self.runs and self.runs[0][0] < round - count - self._total:
+            self._total -= self.runs.popleft()[1]
+        return round - count - self._total

@@ -1,0 +1,83 @@
+"""Numbers that tell one model from another: its densities at fixed points, the same under any version of JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from bayesbandits.beliefs.structure import Play
+from bayesbandits.models.base import FIRST_EDITION
+from bayesbandits.models.engine import Engine
+from bayesbandits.tables import Schema
+
+_FEWEST_CONTEXTS = 8
+# Every arm is probed in every context up to this many plays. Past it, each arm and context is still probed.
+_MOST_PLAYS = 4096
+# More numbers than this are stored as sums.
+_MOST_STORED = 2048
+
+
+def fingerprint(engine: Engine, arms: np.ndarray) -> list[float]:
+    """The priors, rewards and likelihoods at two points of the parameters, for every arm and every level."""
+    schema = engine.joint.schema
+    is_first = engine.joint.edition == FIRST_EDITION
+    contexts, positions = (_first_plays if is_first else _plays)(schema, len(arms))
+    numbers = np.asarray(_probe(engine, arms, contexts, positions))
+    if is_first:
+        return np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist()
+    # Squashed, so that no huge number hides its neighbours in a sum.
+    numbers = np.nan_to_num(np.arcsinh(numbers), True, -1.5, 2.5, -2.5)
+    places = np.arange(len(numbers))
+    return np.bincount(places % _MOST_STORED, numbers * (2 + np.sin(places))).tolist()
+
+
+def _plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
+    count = max([_FEWEST_CONTEXTS, *(len(column.levels or ()) for column in schema.columns)]) if schema.width else 1
+    waves = 2 * np.cos(1 + np.arange(count * schema.width) ** 2).reshape(count, schema.width)
+    for at, column in enumerate(schema.columns):
+        waves[:, at] = (
+            np.arange(count) % len(column.levels) if column.levels else column.mean + column.sd * waves[:, at]
+        )
+    plays = np.arange(max(min(arms * count, _MOST_PLAYS), arms, count))
+    return waves[(plays // arms if len(plays) == arms * count else plays % count)], plays % arms
+
+
+def _first_plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
+    context = [len(column.levels) - 1 if column.levels else column.mean + column.sd / 2 for column in schema.columns]
+    contexts = np.array([context]) if context else 0.2 + np.cos(np.arange(3 * schema.width)).reshape(3, -1) ** 2
+    positions = np.unique(np.linspace(0, arms - 1, 5).astype(int))
+    return np.repeat(contexts, len(positions), 0), np.tile(positions, len(contexts))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _probe(engine: Engine, arms: Array, contexts: Array, positions: Array) -> Array:
+    joint = engine.joint
+    is_first = joint.edition == FIRST_EDITION
+
+    def at_point(turn: Array) -> Array:
+        free = {
+            name: at + 0.01 * turn * jnp.sin(turn + place + np.arange(at.size)).reshape(at.shape)
+            for place, (name, at) in enumerate(joint.start().items())
+        }
+        values = joint.constrain(free)
+
+        def one(context: Array, position: Array) -> Array:
+            play = Play(context, position, arms[position])
+            law, reward = joint.play(values, play)
+            outcomes = jnp.array([0.0, 1.0, 3.0] if law.support.is_discrete else [0.25, 0.75, 3.0])
+            densities = jax.vmap(lambda outcome: law.log_prob(outcome).reshape(()))(outcomes)
+            return jnp.hstack([reward, densities] if is_first else [reward, densities, joint.weight(play)])
+
+        parts = [joint.log_prior(values)[None], jax.vmap(one)(contexts, positions)]
+        if not is_first:
+            # Entry by entry, since a change to one arm's prior is lost in the rounding of a sum over thousands.
+            parts += [
+                part
+                for name in joint.latent
+                for part in (values[name], joint.prior(name, values).log_prob(values[name]))
+            ]
+        return jnp.concatenate([jnp.ravel(part) for part in parts])
+
+    return jax.vmap(at_point)(jnp.array([1.0, 2.0])).ravel()
