@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from bayesbandits import __version__
-from bayesbandits.cli import output
+from bayesbandits.cli import compile_cache, output
 from bayesbandits.cli.settings import Declared, Reading, Roles, split
 
 app = typer.Typer(
@@ -187,7 +187,10 @@ def evaluate(
     time: Annotated[str | None, _option("The column of times, or 'none'. By default found by name.", "COLUMN")] = None,
     time_format: Annotated[str, _option("How times are written, such as %d/%m/%Y.", "FORMAT", _FILE)] = "ISO8601",
     reward: Annotated[str | None, _option("The column to value. By default outcome times payoff.", "COLUMN")] = None,
-    available: Annotated[str | None, _option("The column of arms on offer, as a|b or a JSON list.", "COLUMN")] = None,
+    available: Annotated[
+        str | None,
+        _option("The column of arms on offer, as a|b or a JSON list, or 'none'. By default 'available'.", "COLUMN"),
+    ] = None,
     model: Model = None,
     context: Context = None,
     categorical: Categorical = None,
@@ -220,26 +223,38 @@ def report(
     from bayesbandits.cli import reporting, states
 
     reporting.write(states.load(state, Declared(model, planner)), state, out)
-    print(out)
+    output.result(str(out))
 
 
 def run(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit. A user's mistake is one message, without a traceback."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: output.note(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: _warn(str(message))
+        # Two damaged entries may give the same warning, and each must be seen.
+        warnings.filterwarnings("always", "Error reading persistent compilation cache")
         try:
             app(arguments, prog_name="bayesbandits")
         except (ValueError, OSError, ImportError, sqlite3.Error) as error:
             output.note(f"Error: {error}")
             sys.exit(1)
+        except (MemoryError, RuntimeError) as error:
+            # JAX's own error for this is a RuntimeError.
+            if not (
+                isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+            ):
+                raise
+            output.note("Error: the memory has run out; use fewer arms, context columns or levels, or a larger machine")
+            sys.exit(1)
+
+
+def _warn(message: str) -> None:
+    if not compile_cache.heal(message):
+        output.note(f"Warning: {message}")
 
 
 def main() -> None:
     """Set the process up for the command line, and run it."""
-    # Every command is a new process, which would otherwise compile the same programs again.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache / "bayesbandits" / "jax"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    compile_cache.set_up()
     os.environ["MPLBACKEND"] = "agg"
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     run()

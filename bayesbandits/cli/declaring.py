@@ -14,9 +14,10 @@ import bayesbandits as bb
 from bayesbandits.arms import Arms
 from bayesbandits.cli.settings import Declared, split
 from bayesbandits.logs.reader import Log
-from bayesbandits.logs.spelling import labels_from, loosely, tidy
+from bayesbandits.logs.spelling import labels_from, tidy
 from bayesbandits.models.base import BaseModel
 from bayesbandits.tables import Schema, cells
+from bayesbandits.tables.labels import loosely
 
 _MODELS = ("linear", "logistic", "poisson", "bernoulli", "neural")
 _PLANNERS = {

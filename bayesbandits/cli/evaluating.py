@@ -1,8 +1,10 @@
 """`evaluate`: learn from a log's earlier rows, and value the agent on its later ones."""
 
+import dataclasses
+import functools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +15,14 @@ from bayesbandits import evaluation
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import fitting, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
+from bayesbandits.evaluation.ledger import CLOSED, has_ledger_columns
 from bayesbandits.evaluation.logged import checked_propensities
-from bayesbandits.logs.chunks import Chunk
+from bayesbandits.logs.chunks import Chunk, Part
 from bayesbandits.logs.reader import Log
 from bayesbandits.logs.spelling import tidy
 from bayesbandits.logs.survey import is_time, role_by_name
 from bayesbandits.tables import BadCell, cells
+from bayesbandits.tables.labels import loosely
 
 _MAX_CELLS = 30_000_000
 
@@ -50,26 +54,37 @@ def evaluate(
     named = [name for name in columns[:4] if name and name != "none"]
     with fitting.opened_log(path, roles, reading, declared, named) as log:
         propensity = columns.propensity or _propensity_column(log)
+        available = None if columns.available == "none" else columns.available or _available_column(log)
+        log = dataclasses.replace(log, reserved=(*log.reserved, *filter(None, [available])))
+        if has_ledger_columns(log.source.header):
+            closed = functools.partial(_ClosedDecisions, outcome=log.outcome)
+            log = dataclasses.replace(log, source=dataclasses.replace(log.source, through=closed))
         agent = fitting.new_agent(log, declared) if state is None else states.load(state, declared)
         layout = (log if state is None else fitting.for_agent(log, agent)).layout(agent.model)
         time = None if train is None or columns.time == "none" else columns.time or _time_column(log)
-        chunks = _loaded(log, [*layout.names, *filter(None, [propensity, time, columns.reward, columns.available])])
+        chunks = _loaded(log, [*layout.names, *filter(None, [propensity, time, columns.reward, available])])
     contexts, arms, outcomes = map(
         inputs.joined, zip(*(layout.cells(chunk, agent.model) for chunk in chunks), strict=True)
     )
     rows = np.arange(len(arms))
-    names = {"arm": log.arm, "outcome": log.outcome, "propensity": propensity, "available": columns.available or ""}
+    names = {"arm": log.arm, "outcome": log.outcome, "propensity": propensity, "available": available or ""}
     with inputs.located(chunks, rows, **names):
         propensities = checked_propensities(inputs.joined([chunk.numbers(propensity) for chunk in chunks]))
         payoffs = agent.model.arms.table[agent.model.arms.locate(arms)[0], 1]
         rewards = (
             inputs.joined([chunk.numbers(columns.reward) for chunk in chunks]) if columns.reward else outcomes * payoffs
         )
-        offered = columns.available and [
-            row for chunk in chunks for row in _offered(chunk, columns.available, agent.arms)
+        offered = available and [
+            row for chunk in chunks for row in _offered(chunk, available, agent.arms, strict=bool(columns.available))
         ]
-        order = rows if time is None else np.argsort(_times(chunks, time, columns.time_format), kind="stable")
-    earlier, later = np.split(order, [int((train or 0) * len(rows))])
+        times = rows if time is None else _times(chunks, time, columns.time_format)
+    if open_decisions := sum(chunk.passed_over for chunk in chunks if chunk.offsets is not None):
+        output.note(f"Left out {output.counted(open_decisions, 'decision')} that the agent has not learned from.")
+    if train is not None and time is None and len(rows) > 20 and _is_sorted(outcomes):
+        raise ValueError(
+            f"the log is sorted by {log.outcome!r}; name a column of times in --time, or restore its order"
+        )
+    earlier, later = (rows[:0], rows) if train is None else _split(times, train, time)
     if train is not None:
         if not len(earlier):
             raise ValueError(f"--train {train:g} leaves none of {len(rows)} rows to learn from; pass a longer log")
@@ -91,6 +106,41 @@ def evaluate(
     figures = result[["value", "lower", "upper", "logged", "gain", "gain_lower", "gain_upper", "ess"]].to_dataframe()
     rounded = {name: [float(f"{figure:.8g}") for figure in column] for name, column in figures.items()}
     return {"estimator": figures.index, **rounded, "supported": [result["supported"].item()] * len(figures)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _ClosedDecisions:
+    """A ledger without its open decisions, unless the user has filled their outcomes in."""
+
+    part: Part
+    outcome: str
+
+    def header(self) -> list[str]:
+        return self.part.header()
+
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for chunk in self.part.chunks([*names, "status", self.outcome]):
+            status, is_own = chunk.texts("status"), loosely(self.outcome) == "outcome"
+            kept = np.isin(status, CLOSED) | ((chunk.texts(self.outcome) != "") & ~(is_own & (status == "held")))
+            if kept.any():
+                yield chunk.only(kept)
+
+
+def _split(times: np.ndarray, share: float, name: str | None) -> list[np.ndarray]:
+    """The earlier rows and the later ones. Rows of one time stay together, since their order says nothing."""
+    order = np.argsort(times, kind="stable")
+    cuts = np.flatnonzero(np.diff(times[order])) + 1
+    if name is None:
+        return np.split(order, [int(share * len(order))])
+    if not len(cuts):
+        raise ValueError(f"every row has the same {name!r}; pass --time none if the rows are in the order of time")
+    return np.split(order, [cuts[np.argmin(np.abs(cuts - share * len(order)))]])
+
+
+def _is_sorted(outcomes: np.ndarray) -> bool:
+    """Whether the outcomes only rise or only fall, and are varied enough for that not to be chance."""
+    steps = np.diff(outcomes)
+    return bool(np.sum(outcomes != np.median(outcomes)) >= 5 and ((steps >= 0).all() or (steps <= 0).all()))
 
 
 def _loaded(log: Log, names: Sequence[str]) -> list[Chunk]:
@@ -123,6 +173,16 @@ def _propensity_column(log: Log) -> str:
     return found[0]
 
 
+def _available_column(log: Log) -> str | None:
+    """The column `available`, if it holds lists of arms."""
+    for title in log.source.header:
+        if loosely(title) == "available" and title not in (log.context_names or ()):
+            first = next(log.source.chunks([title]), None)
+            if first and any(text.startswith("[") or "|" in text for text in first.texts(title)):
+                return title
+    return None
+
+
 def _time_column(log: Log) -> str | None:
     """The one column that holds times, by its name or by its first cell."""
     titles = [title for title in log.source.header if log.source.header.count(title) == 1]
@@ -137,7 +197,7 @@ def _time_column(log: Log) -> str | None:
 
 def _times(chunks: Sequence[Chunk], name: str, form: str) -> np.ndarray:
     """Something that sorts as the times do."""
-    if form == "ISO8601" and chunks[0].spelling.plain_numbers(chunks[0].columns[name]) is not None:
+    if form == "ISO8601" and chunks[0].spelling_of(name).plain_numbers(chunks[0].columns[name]) is not None:
         return inputs.joined([chunk.numbers(name) for chunk in chunks])
     texts = inputs.joined([chunk.texts(name) for chunk in chunks])
     times = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
@@ -147,14 +207,15 @@ def _times(chunks: Sequence[Chunk], name: str, form: str) -> np.ndarray:
     return times.asi8
 
 
-def _offered(chunk: Chunk, name: str, labels: Sequence[Any]) -> list[list[Any] | None]:
-    """Each row's arms on offer. An empty cell stands for all."""
+def _offered(chunk: Chunk, name: str, labels: Sequence[Any], strict: bool) -> list[list[Any] | None]:
+    """Each row's arms on offer. An empty cell stands for all. Unless `strict`, other labels are ignored."""
     codes, texts = chunk.spelling.texts(chunk.columns[name])
     lists = []
     for code, text in enumerate(texts):
         try:
             entries = json.loads(text) if text.startswith("[") else text.split("|")
-            lists.append(chunk.spelling.matching([tidy(entry) for entry in entries], labels) if text else None)
+            found = chunk.spelling.matching([tidy(entry) for entry in entries], labels)
+            lists.append([label for label in found if strict or label in labels] if text else None)
         except ValueError:
             place = f"{chunk.place(int(np.argmax(codes == code)))}, column {name!r}"
             raise ValueError(f'{place}: {text!r:.60} is not a list of arms; write a|b or ["a", "b"]') from None

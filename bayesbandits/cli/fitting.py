@@ -12,7 +12,9 @@ from bayesbandits.cli.settings import Declared, Reading, Roles
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.learning import learn_from_log
 from bayesbandits.logs.reader import Log
+from bayesbandits.models import limits
 from bayesbandits.tables import cells
+from bayesbandits.tables.titles import entry_order
 
 
 def fit(
@@ -38,14 +40,15 @@ def fit(
             agent = stack.enter_context(states.opened(state, declared, may_switch=True))
             count = learn_from_log(agent, for_agent(log, agent))
         else:
-            agent = new_agent(log, declared)
+            with limits.storable():
+                agent = new_agent(log, declared)
             count = learn_from_log(agent, log)
             try:
                 agent.save(state, overwrite=overwrite)
             except ValueError as error:
                 raise ValueError(str(error).replace("overwrite=True", "--overwrite")) from None
         lines = described(agent, states.built_in_planner(declared))
-    print(f"Learned from {output.counted(count, 'row')}.", *lines, sep="\n")
+    output.result(f"Learned from {output.counted(count, 'row')}.", *lines)
 
 
 @contextlib.contextmanager
@@ -75,7 +78,10 @@ def new_agent(log: Log, declared: Declared) -> Agent:
 
 def for_agent(log: Log, agent: Agent) -> Log:
     """The log, with the context that an existing agent was built for."""
-    return log if log.context_names is not None else dataclasses.replace(log, context_names=states.context_names(agent))
+    known, named = states.context_names(agent), log.context_names
+    if named is not None and len(named) == len(known):
+        named = tuple(named[at] for at in entry_order(named, known))
+    return dataclasses.replace(log, context_names=known if named is None else named)
 
 
 def described(agent: Agent, planner: Any = None) -> list[str]:

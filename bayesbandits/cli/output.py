@@ -13,11 +13,23 @@ from rich.console import Console
 from rich.text import Text
 
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+# What a terminal would obey, and what reorders the text around it. Tabs and line ends are harmless.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters written as escapes, in the form that JSON reads back."""
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def result(*lines: str) -> None:
+    """Print lines of a result."""
+    print(printable("\n".join(lines)))
 
 
 def note(message: str) -> None:
     """Tell the user something that is no result."""
-    print(message, file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -38,7 +50,7 @@ def table(columns: Mapping[Any, Sequence[Any]], format: str) -> None:
     if format == "json":
         for row in rows:
             finite = (None if isinstance(cell, float) and math.isinf(cell) else cell for cell in row)
-            print(json.dumps(dict(zip(columns, finite, strict=True)), ensure_ascii=False, default=str))
+            result(json.dumps(dict(zip(columns, finite, strict=True)), ensure_ascii=False, default=str))
     else:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerow(map(_inert, columns))
@@ -53,5 +65,7 @@ def _plain(cell: Any) -> Any:
 def _inert(cell: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe, which the log reader takes off again."""
     if isinstance(cell, list | tuple):
-        return json.dumps(cell, ensure_ascii=False)
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+        return printable(json.dumps(cell, ensure_ascii=False))
+    if not isinstance(cell, str):
+        return cell
+    return printable(f"'{cell}" if _FORMULA.match(cell) else cell)

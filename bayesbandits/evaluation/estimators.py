@@ -7,9 +7,10 @@ import numpy as np
 import xarray as xr
 from scipy.special import stdtrit
 
-from bayesbandits.evaluation.ledger import closed_rows
+from bayesbandits.evaluation.ledger import closed_rows, is_ledger
 from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
+from bayesbandits.tables.labels import columns_in_arm_order
 
 ESTIMATORS = ("ips", "snips", "dr")
 _ENOUGH_ROWS = 30
@@ -61,11 +62,12 @@ def evaluate(
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}; pass a coverage between 0 and 1, such as 0.95")
     retired: list[Any] = []
-    if arms is None and propensities is None:
+    if is_ledger(contexts) or (arms is None and propensities is None):
         model = policy.model if isinstance(policy, Chooser) else None
         as_vectors = model is not None and not model.schema.columns
-        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, as_vectors)
-        if model is not None:
+        given = {"arm": arms, "propensity": propensities, "available": available}
+        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, given, as_vectors)
+        if model is not None and given["available"] is None:
             offered = dict.fromkeys(label for each in dict.fromkeys(map(tuple, available)) for label in each)
             retired = [label for label in offered if label not in model.arms.labels]
     log = logged(policy, contexts, arms, rewards, propensities, available, labels, retired)
@@ -104,7 +106,7 @@ def evaluate(
 def _predicted(log: Logged, predictions: Any) -> np.ndarray:
     if predictions is None:
         return cross_fitted(log.features, log.arm, log.reward, log.policy.shape[1])
-    predicted = np.asarray(predictions, float)
+    predicted = np.asarray(columns_in_arm_order(predictions, log.labels, "predictions"), float)
     if predicted.shape != log.policy.shape or not np.isfinite(predicted).all():
         raise ValueError(f"predictions have shape {predicted.shape}; pass finite numbers shaped {log.policy.shape}")
     return predicted

@@ -1,10 +1,14 @@
 """An agent's ledger as the arguments of `evaluate`."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 _COLUMNS = ("id", "time", "arm", "propensity", "status", "outcome", "available")
+# Among the other decisions, the clicks have come and their absence has not.
+CLOSED = ("learned", "defaulted")
 
 
 class Closed(NamedTuple):
@@ -17,16 +21,38 @@ class Closed(NamedTuple):
     available: Any
 
 
-def closed_rows(ledger: Any, rewards: Any, as_vectors: bool) -> Closed:
-    """The rows whose window has closed. Among open ones, clicks have come and their absence has not yet."""
-    if tuple(getattr(ledger, "columns", ()))[: len(_COLUMNS)] != _COLUMNS:
+def has_ledger_columns(header: Iterable[Any]) -> bool:
+    """Whether a table with these columns is an agent's ledger."""
+    return {"id", "propensity", "status", "available"} <= set(header)
+
+
+def is_ledger(table: Any) -> bool:
+    """Whether this is what `Agent.decisions` returned, perhaps with rows left out or columns added."""
+    return isinstance(table, pd.DataFrame) and set(_COLUMNS) <= set(table.columns)
+
+
+def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], as_vectors: bool) -> Closed:
+    """The rows whose window has closed. What is `given` by a column's name, unless None, stands in for that column."""
+    if not is_ledger(ledger):
         raise ValueError("arms and propensities are missing; pass them, or pass `agent.decisions()` as the log")
     if np.shape(rewards) != (len(ledger),):
         raise ValueError('pass what each row of the ledger earned, such as rewards=ledger["outcome"]')
-    kept = ledger["status"].isin(["learned", "defaulted"]).to_numpy()
+    kept = ledger["status"].isin(CLOSED).to_numpy()
     if not kept.any():
         raise ValueError("no decision in this ledger has been learned yet; wait for outcomes, or for windows to close")
-    rows = ledger[kept]
-    contexts = rows.iloc[:, len(_COLUMNS) :].rename(columns={f"context_{name}": name for name in _COLUMNS})
-    contexts = None if contexts.columns.empty else contexts.to_numpy() if as_vectors else contexts
-    return Closed(contexts, rows["arm"], np.asarray(rewards)[kept], rows["propensity"], rows["available"])
+
+    def closed(name: str) -> Any:
+        column = ledger[name] if given[name] is None else given[name]
+        if len(column) != len(ledger):
+            raise ValueError(f"the ledger has {len(ledger)} rows, and {name} has {len(column)}; pass one for each")
+        return (
+            column[kept]
+            if hasattr(column, "shape")
+            else [cell for cell, keep in zip(column, kept, strict=True) if keep]
+        )
+
+    contexts = ledger[kept].drop(columns=list(_COLUMNS)).rename(columns={f"context_{name}": name for name in _COLUMNS})
+    # A vector's entries are x0, x1 and so on, by which a model finds them among any added columns.
+    contexts = contexts.filter(regex=r"^x\d+$") if as_vectors and "x0" in contexts else contexts
+    contexts = None if contexts.columns.empty else contexts
+    return Closed(contexts, closed("arm"), np.asarray(rewards)[kept], closed("propensity"), closed("available"))

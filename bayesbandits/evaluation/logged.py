@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from bayesbandits.arms import Arms
 from bayesbandits.tables import BadCell, Column, Schema, cells
+from bayesbandits.tables.labels import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
 
 _MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
 _RUN = 100
@@ -33,6 +34,7 @@ class Logged(NamedTuple):
     features: Float[np.ndarray, "rows *arms features"]
     # Whether the policy is an agent that has learned from these very rows.
     seen: bool
+    labels: tuple[Any, ...]
 
 
 def logged(
@@ -72,7 +74,7 @@ def logged(
     for row in np.flatnonzero((chances * ~offered).sum(1) > 1e-6)[:1]:
         raise BadCell(int(row), "policy", "it may play an arm that was not available; give that arm probability 0")
     seen = is_agent and _was_learned(policy, known, encoded, arm, reward)
-    return Logged(chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen)
+    return Logged(chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen, known.labels)
 
 
 def checked_propensities(given: Any) -> np.ndarray:
@@ -92,7 +94,12 @@ def _numbers(given: Any, name: str) -> np.ndarray:
 
 
 def _given_policy(policy: Any, labels: Any, count: int) -> tuple[np.ndarray, Arms]:
-    frame = cells.as_frame(policy)
+    frame, keys = cells.as_frame(policy), keys_of(policy)
+    if frame is not None or getattr(policy, "ndim", 1) == 2:
+        keys = frame.columns if frame is not None else keys_of(policy.T)
+        policy = policy if labels is None else columns_in_arm_order(policy, Arms.of(labels).labels, "policy")
+    elif keys is not None:
+        policy = in_arm_order(policy, keys if labels is None else Arms.of(labels).labels, "policy")
     try:
         chances = np.asarray(policy, float)
     except TypeError, ValueError:
@@ -102,7 +109,7 @@ def _given_policy(policy: Any, labels: Any, count: int) -> tuple[np.ndarray, Arm
     if chances.ndim != 2 or len(chances) != count:
         raise ValueError(f"policy has shape {chances.shape}; pass ({count}, arms) probabilities, or one row for all")
     if labels is None:
-        labels = chances.shape[1] if frame is None else frame.columns
+        labels = chances.shape[1] if keys is None else keys
     known = Arms.of(labels)
     if len(known) != chances.shape[1]:
         raise ValueError(f"policy has {chances.shape[1]} columns for {len(known)} labels; pass one for each")
@@ -126,10 +133,11 @@ def _offered(available: Any, known: Arms, arm: np.ndarray) -> Bool[np.ndarray, "
     shape = (len(arm), len(known))
     if available is None:
         return np.ones(shape, bool)
+    available = mask_in_arm_order(available, known.labels)
     if cells.is_cell(available) or len(available) != len(arm):
         raise ValueError(f"available needs an entry for each of the {len(arm)} rows: a list of labels, or a mask")
     rows = available.to_numpy() if hasattr(available, "to_numpy") else available
-    if not cells.is_cell(rows[0]) and np.asarray(rows[0]).dtype == bool:
+    if not cells.is_cell(rows[0]) and keys_of(rows[0]) is None and np.asarray(rows[0]).dtype == bool:
         if any(len(row) != len(known) for row in rows):
             raise ValueError(f"the mask `available` must have shape {shape}; give it a column for each arm")
         offered = np.asarray(rows, bool)
@@ -147,7 +155,7 @@ def _mask(labels: Sequence[Any] | None, known: Arms, row: int) -> np.ndarray:
         raise BadCell(row, "available", f"{labels!r} is not a list; pass a list of labels for each row")
     mask = np.zeros(len(known), bool)
     try:
-        mask[[known.position(label) for label in labels]] = True
+        mask[[known.position(label) for label in marked_labels(labels)]] = True
     except ValueError as error:
         raise BadCell(row, "available", str(error)) from None
     return mask

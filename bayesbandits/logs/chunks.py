@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from bayesbandits.logs.spelling import Spelling, loosely, tidy
+from bayesbandits.logs.spelling import Spelling, tidy
 from bayesbandits.tables import BadCell, Schema, cells
+from bayesbandits.tables.labels import loosely
 
 # A million cells of text take about 60 MB.
 CELLS = 1_000_000
@@ -29,9 +31,29 @@ class Chunk:
     start: int  # the number of rows before these in the source
     size: int
     lines: Sequence[int] | None = None
+    # The columns that a frame or a Parquet file declares to be categories, and those that it declares to be text.
+    categories: frozenset[str] = frozenset()
+    typed_text: frozenset[str] = frozenset()
+    # How many rows among these were passed over: empty ones, or those that `only` left out.
+    passed_over: int = 0
+    # If some rows were left out: each row's place among those that were read.
+    offsets: np.ndarray | None = None
+    settle: Callable[[str], Spelling] | None = None
+
+    def spelling_of(self, name: str) -> Spelling:
+        """How one column spells its numbers."""
+        return self.spelling if self.settle is None or self.spelling.is_given else self.settle(name)
+
+    def only(self, kept: np.ndarray) -> Chunk:
+        """The rows that a mask selects, which keep their places."""
+        columns = {name: column[kept] for name, column in self.columns.items()}
+        return dataclasses.replace(
+            self, columns=columns, size=int(kept.sum()), offsets=np.flatnonzero(kept), passed_over=int(np.sum(~kept))
+        )
 
     def place(self, row: int) -> str:
         """Where a user finds a row."""
+        row = row if self.offsets is None else int(self.offsets[row])
         number = self.start + row + 1
         return f"{self.source}, " + (f"line {self.lines[row]} (data row {number})" if self.lines else f"row {number}")
 
@@ -47,7 +69,7 @@ class Chunk:
     def numbers(self, name: str) -> np.ndarray:
         """A column that must hold a number in every row."""
         with self.located():
-            numbers = self.spelling.numbers(self.columns[name], name)
+            numbers = self.spelling_of(name).numbers(self.columns[name], name)
             self._require_filled(name, np.isnan(numbers))
         return numbers
 
@@ -55,7 +77,7 @@ class Chunk:
         """A context column of numbers, which may have empty cells."""
         fix = "correct it, name it in --missing if it means an empty cell, or list the column in --categorical"
         with self.located():
-            return self.spelling.numbers(self.columns[name], name, fix)
+            return self.spelling_of(name).numbers(self.columns[name], name, fix)
 
     def texts(self, name: str) -> np.ndarray:
         """A column as text."""
@@ -69,7 +91,7 @@ class Chunk:
         with self.located():
             self._require_filled(name, np.array([required and not text for text in texts])[codes])
             try:
-                found[:] = self.spelling.matching(texts, labels)
+                found[:] = self.spelling_of(name).matching(texts, labels)
             except ValueError as error:
                 raise BadCell(None, name, str(error)) from None
         return found[codes]
@@ -79,9 +101,19 @@ class Chunk:
         if not schema.columns:
             return np.column_stack([self.numbers(name) for name in names]) if names else None
         return {
-            column.name: self.quantities(name) if column.levels is None else self.labels(name, column.levels, False)
+            column.name: self.quantities(name) if column.levels is None else self._levels(name, column.levels)
             for column, name in zip(schema.columns, names, strict=True)
         }
+
+    def _levels(self, name: str, levels: Sequence[Any]) -> np.ndarray:
+        found = self.labels(name, levels, required=False)
+        if unseen := sorted(set(found) - {*levels, ""}):
+            known = cells.listed([level for level in levels if level is not None], 6)
+            warnings.warn(
+                f"{cells.listed(unseen)} in {name!r} is new, so its effect is unknown; the model has {known}",
+                stacklevel=2,
+            )
+        return found
 
     @staticmethod
     def _require_filled(name: str, empty: np.ndarray) -> None:

@@ -10,19 +10,21 @@ import itertools
 import lzma
 import zlib
 from collections.abc import Iterator, Sequence
+from compression import zstd
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
 from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
-from bayesbandits.logs.spelling import Spelling, loosely, tidy
+from bayesbandits.logs.spelling import Spelling, looks_like_number, tidy
+from bayesbandits.logs.totals import total_among_last
+from bayesbandits.tables.labels import loosely
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100
 _SAMPLE_ROWS = 2000
-_TOTALS = {"total", "totals", "grand total", "sum"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,18 +45,17 @@ class CsvFile:
         """The rows in order, with these columns. Empty rows are passed over."""
         above, separator, header = self._find_header()
         places, spelling, start = positions(header, names, self.name), None, 0
-        for grid, lines in self._grids(above, separator, header):
+        for grid, lines, blank in self._grids(above, separator, header):
             spelling = spelling or self.spelling.fitted(grid[:_SAMPLE_ROWS].T, separator)
-            yield Chunk(
-                {name: grid[:, at] for name, at in places.items()}, spelling, self.name, start, len(grid), lines
-            )
+            columns = {name: grid[:, at] for name, at in places.items()}
+            yield Chunk(columns, spelling, self.name, start, len(grid), lines, passed_over=blank)
             start += len(grid)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[TextIO]:
         try:
             encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-            with _OPENERS.get(self.path.suffix.lower(), open)(self.path, "rt", encoding=encoding) as text:
+            with OPENERS.get(self.path.suffix.lower(), open)(self.path, "rt", encoding=encoding) as text:
                 yield text
         except LookupError:
             raise BadLog(f"{self.encoding!r} is not a text encoding; pass --encoding cp1252, say") from None
@@ -63,7 +64,7 @@ class CsvFile:
                 f"{self.name} is not {self.encoding.upper()} text; pass its encoding, such as --encoding cp1252 or "
                 "--encoding utf-16, or save it as CSV in UTF-8"
             ) from None
-        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+        except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
             raise BadLog(f"{self.name} cannot be unpacked ({error}); copy or export it again") from None
 
     def _find_header(self) -> tuple[int, str, list[str]]:
@@ -76,9 +77,11 @@ class CsvFile:
             raise BadLog(f"{self.name} is not {self.encoding.upper()} text; try --encoding utf-16-le")
         wanted = {loosely(tidy(name)) for name in self.wanted}
 
-        def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+        def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
             above, _, header = candidate
-            return len(wanted & set(map(loosely, header))), sum(map(bool, header)), -above
+            found = len(wanted & set(map(loosely, header)))
+            # The first of two headers wins, or the rows between them would pass for a title.
+            return found, -above * (found > 1), sum(map(bool, header)), -above
 
         above, separator, header = max(
             (
@@ -90,26 +93,49 @@ class CsvFile:
         positions(header, self.wanted, self.name)
         return above, separator, header
 
-    def _grids(self, above: int, separator: str, header: list[str]) -> Iterator[tuple[np.ndarray, list[int]]]:
-        """Blocks of cells, and the line on which each row starts."""
+    def _grids(self, above: int, separator: str, header: list[str]) -> Iterator[tuple[np.ndarray, list[int], int]]:
+        """Blocks of cells, the line on which each row starts, and the number of empty rows among them."""
         width, flat, lines, line = len(header), list[str](), list[int](), above + 2
+        blank = blank_above = 0
         with self._opened() as text:
             reader = csv.reader(itertools.islice(text, above + 1, None), _dialect(separator, strict=True))
             try:
                 for row in reader:
+                    following = reader.line_num + above + 2
+                    if following > line + 1:
+                        self._refuse_merged(row, separator, line, following - 1)
                     if any(row) and (len(row) == width or (row := self._fitted(row, header, line))):
                         if len(flat) >= CELLS:
-                            yield np.array(flat, object).reshape(-1, width), lines
-                            flat, lines = [], []
+                            yield np.array(flat, object).reshape(-1, width), lines, blank_above
+                            flat, lines, blank = [], [], blank - blank_above
                         flat += row
                         lines.append(line)
-                    line = reader.line_num + above + 2
+                        blank_above = blank
+                    else:
+                        blank += 1
+                    line = following
             except csv.Error as error:
                 raise BadLog(f"{self.name}, line {line}: {error}; check that row's quotation marks") from None
         if lines:
             grid = np.array(flat, object).reshape(-1, width)
-            self._refuse_totals(grid, lines[-1])
-            yield grid, lines
+            if total := total_among_last(grid):
+                raise BadLog(f"{self.name}, line {lines[total[0]]}: the row {total[1]!r} holds totals; delete it")
+            yield grid, lines, blank_above
+
+    def _refuse_merged(self, row: list[str], separator: str, first: int, last: int) -> None:
+        """A stray quotation mark, as in `55"`, closes another far above it, and the rows between become one cell."""
+        numbers = [at for at, cell in enumerate(row) if looks_like_number(cell.strip())]
+        lines = (line.split(separator) for line in separator.join(row).split("\n"))
+        like_rows = [
+            cells
+            for cells in lines
+            if len(cells) == len(row) > 1 and all(looks_like_number(cells[at].strip() or "0") for at in numbers)
+        ]
+        if len(like_rows) > 1:
+            raise BadLog(
+                f"{self.name}, line {first}: a quotation mark there joins lines {first} to {last} into one cell, but "
+                'they look like rows; remove it, or put such cells in quotation marks and write each " inside as ""'
+            )
 
     def _fitted(self, row: list[str], header: list[str], line: int) -> list[str]:
         """A row that differs from the header's width only by empty cells at its end; nothing for a blank one."""
@@ -120,12 +146,6 @@ class CsvFile:
             fix = "complete or drop that row" if len(row) < needed else "quote any cell that holds the separator"
             raise BadLog(f"{self.name}, line {line}: the header has {needed} cells and this row {len(row)}; {fix}")
         return (row + [""] * len(header))[: len(header)]
-
-    def _refuse_totals(self, grid: np.ndarray, line: int) -> None:
-        """A row of totals would pass for one more arm, with an enormous outcome."""
-        for column in grid.T:
-            if loosely(tidy(column[-1])).rstrip(":") in _TOTALS and column[-1] not in column[:-1]:
-                raise BadLog(f"{self.name}, line {line}: the last row, {column[-1]!r}, holds totals; delete it")
 
 
 def _dialect(separator: str, strict: bool) -> Any:

@@ -45,10 +45,11 @@ def learn_from_log(agent: Agent, log: Log, *, progress: bool = True) -> int:
         raise ValueError(f"log is {log!r:.80}; pass bb.read_log(source, arm, outcome)")
     learned = 0
     with Console(stderr=True, quiet=not progress).status("Reading the log") as status:
+        layout = log.layout(agent.model)
 
         def learn(belief: Belief, history: History) -> Belief:
             nonlocal learned
-            before, reader = history.count, _Reader(agent.model, log.layout(agent.model), status.update)
+            before, reader = history.count, _Reader(agent.model, layout, status.update)
             if isinstance(belief, Parametric):
                 belief = _sum_up(belief, history, log, reader)
             else:
@@ -57,7 +58,7 @@ def learn_from_log(agent: Agent, log: Log, *, progress: bool = True) -> int:
             learned = history.count - before
             return belief
 
-        agent.absorb(learn)
+        agent.absorb(learn, layout.context)
     return learned
 
 

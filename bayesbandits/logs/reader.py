@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.evaluation.ledger import has_ledger_columns
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.sources import Source
 from bayesbandits.logs.spelling import Spelling
 from bayesbandits.logs.survey import Survey, role_by_name
 from bayesbandits.models.base import BaseModel
 from bayesbandits.tables import Schema, cells
+from bayesbandits.tables.titles import entry_order
 
 
 def read_log(
@@ -77,6 +79,8 @@ class Log:
     @functools.cached_property
     def arms(self) -> list[Any]:
         """The sorted labels of the arms that were played: numbers if all are, and otherwise names as typed."""
+        if self._survey.summary_row:
+            raise BadLog(self._survey.summary_row)
         return self._survey.tallies[self.arm].arms(self.arm, self.spelling, self.is_categorical(self.arm))
 
     @property
@@ -97,7 +101,7 @@ class Log:
         if self.context_names is not None:
             return {}
         reasons = {
-            name: self._survey.tallies[name].role() if name in self._candidates else self._role(name)
+            name: self._survey.tallies[name].role(name) if name in self._candidates else self._role(name)
             for name in self._others
             if not self.is_categorical(name)
         }
@@ -113,7 +117,10 @@ class Log:
             )
             for chunk in self.source.chunks([self.arm, self.outcome, *self.context.names])
         ]
-        return pd.concat(frames, ignore_index=True).infer_objects()
+        table = pd.concat(frames, ignore_index=True).infer_objects()
+        # Or a model built from this table would take them for quantities.
+        numbered = [column.name for column in self.context.columns if any(map(cells.is_number, column.levels or ()))]
+        return table.assign(**{name: table[name].replace("", None).astype("category") for name in numbered})
 
     def layout(self, model: BaseModel) -> Layout:
         """The columns that hold what this model learns from."""
@@ -121,12 +128,15 @@ class Log:
         if schema.columns or not schema.width:
             return Layout(self.arm, self.outcome, tuple(map(str, schema.names)))
         names = self.context.names if self.context_names is None else self.context_names
+        if self.context_names is None and schema.titles and set(schema.titles) <= set(self.source.header):
+            names = schema.titles
         if len(names) != schema.width:
             raise ValueError(
                 f"the model takes a vector of {schema.width} numbers, but the log's context is {cells.listed(names)}; "
                 "name that many columns in --context, in the model's order"
             )
-        return Layout(self.arm, self.outcome, names)
+        order = entry_order(names, schema.titles, schema.names)
+        return Layout(self.arm, self.outcome, tuple(names[at] for at in order))
 
     def _titles(self, names: Sequence[str]) -> set[str]:
         return {self.source.header[at] for at in positions(self.source.header, names, self.source.name).values()}
@@ -136,7 +146,7 @@ class Log:
         return self._titles([name]) <= self._titles(self.categorical)
 
     def _role(self, name: str) -> str | None:
-        is_ledger = {"id", "propensity", "status", "available"} <= set(self.source.header)
+        is_ledger = has_ledger_columns(self.source.header)
         return "the ledger's own" if is_ledger and name in ("status", "available") else role_by_name(name)
 
     @functools.cached_property

@@ -7,6 +7,8 @@ import itertools
 import operator
 import os
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,19 @@ import narwhals.stable.v2 as nw
 import pandas as pd
 
 from bayesbandits.logs.chunks import BadLog, Chunk, Part
-from bayesbandits.logs.csv_files import CsvFile
+from bayesbandits.logs.csv_files import OPENERS, CsvFile
+from bayesbandits.logs.decimal_marks import Marks, Settled
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling
-from bayesbandits.logs.typed_parts import FrameRows, ParquetRows
+from bayesbandits.logs.typed_parts import FrameRows, ParquetRows, as_pandas
 from bayesbandits.tables import cells
 
-_LOG_NAME = re.compile(r"[^._].*\.(parquet|pq|[ct]sv(\.gz|\.bz2|\.xz)?)", re.IGNORECASE)
+_LOG_NAME = re.compile(rf".*\.(parquet|pq|[ct]sv({'|'.join(map(re.escape, OPENERS))})?)", re.IGNORECASE)
+# In a folder, these would be rows that go missing, and those are surely no rows.
+_OTHER_TABLE = re.compile(
+    r".*\.(gz|bz2|xz|zstd?|zip|7z|lz4|br|snappy|xls[xmb]?|ods|orc|avro|feather|arrow)", re.IGNORECASE
+)
+_NO_TABLE = re.compile(r"(readme|licen[cs]e).*|.*\.(md|py|ipynb|html|png|pdf|crc|db|db-journal)", re.IGNORECASE)
 _FAN_IN = 8
 
 
@@ -33,6 +41,8 @@ class Source:
     header: list[str]
     parts: list[Any]
     delayed: bool = False
+    # What each part is read through, such as a filter of its rows.
+    through: Callable[[Part], Part] | None = None
 
     @classmethod
     def of(cls, source: Any, wanted: Sequence[str], encoding: str, spelling: Spelling, name: str = "") -> Source:
@@ -42,13 +52,16 @@ class Source:
             parts = [rows(part, f"partition {at}", spelling) for at, part in enumerate(source.to_delayed())]
             return cls("the frame", FrameRows(pd.DataFrame(columns=source.columns), "", spelling).header(), parts, True)
         if (frame := cells.as_frame(source)) is not None:
-            whole = FrameRows(frame.to_pandas(), "the frame", spelling)
+            whole = FrameRows(as_pandas(frame), "the frame", spelling)
             return cls(whole.name, whole.header(), [whole])
         patterns = source if isinstance(source, list | tuple) else [source]
         if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
             raise ValueError(f"the log is {source!r:.80}; pass a file, a folder, a glob pattern or a data frame")
-        parts = []
-        for path in (path for pattern in patterns for path in _files(Path(pattern))):
+        parts, paths = [], [path for pattern in patterns for path in _files(Path(pattern))]
+        for path, count in Counter(path.resolve() for path in paths).most_common(1):
+            if count > 1:
+                raise BadLog(f"{path} is in the log twice, and its rows would count twice; name each file once")
+        for path in paths:
             with path.open("rb") as file:
                 start = file.read(4)
             if start == b"PK\3\4":
@@ -71,26 +84,61 @@ class Source:
             return functools.reduce(operator.add, map(summarise, self._here()))
         dask = require("dask", "dask", "a cluster")
         task = dask.delayed(summarise, traverse=False)
-        sums = [task(part if self.delayed else dask.delayed(part, traverse=False)) for part in self.parts]
+        if self.delayed:
+            parts = [dask.delayed(_alone)(part, self.through) for part in self.parts]
+        else:
+            parts = [dask.delayed(part, traverse=False) for part in self._here()]
+        sums = [task(part) for part in parts]
         while len(sums) > 1:
             groups = itertools.batched(sums, _FAN_IN, strict=False)
             sums = [dask.delayed(functools.reduce)(operator.add, list(group)) for group in groups]
         return client.compute(sums[0]).result()
 
+    @functools.cached_property
+    def _marks(self) -> Marks:
+        return Marks(self.parts)
+
     def _here(self) -> Iterator[Part]:
-        return (part.compute() if self.delayed else part for part in self.parts)
+        for number, part in enumerate(self.parts):
+            if self.delayed:
+                yield _alone(part.compute(), self.through)
+            else:
+                settled = Settled(part, number, self._marks)
+                yield self.through(settled) if self.through else settled
+
+
+def _alone(part: Part, through: Callable[[Part], Part] | None) -> Part:
+    """A partition of a Dask frame, whose numbers are settled without computing the others."""
+    settled = Settled(part, 0, Marks([part]))
+    return through(settled) if through else settled
 
 
 def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        found = [file for file in path.rglob("*") if _LOG_NAME.fullmatch(file.name) and file.is_file()]
-        # Spark and Delta Lake keep unfinished work and checkpoints in folders such as `_temporary`.
-        found = [file for file in found if not any(step[0] in "._" for step in file.relative_to(path).parts)]
-        if not found:
-            raise BadLog(f"the folder {path} holds no Parquet or CSV file; pass another")
-    else:
-        found = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
-        if not found:
-            raise BadLog(f"there is no file {path}; check the path")
+    matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    if not matches:
+        raise BadLog(f"there is no file {path}; check the path")
+    found = dict.fromkeys(file for match in matches for file in (_logs_in(match) if match.is_dir() else [match]))
+    if not found:
+        raise BadLog(f"the folder {path} holds no Parquet or CSV file; pass another")
     # part.10 comes after part.9.
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _logs_in(folder: Path) -> list[Path]:
+    # Spark and Delta Lake keep unfinished work and checkpoints in folders such as `_temporary`, and Office its locks.
+    files = [
+        file
+        for file in folder.rglob("*", recurse_symlinks=True)
+        if file.is_file() and not any(step[0] in "._~" for step in file.relative_to(folder).parts)
+    ]
+    others = sorted(file for file in files if not (_LOG_NAME.fullmatch(file.name) or _NO_TABLE.fullmatch(file.name)))
+    for file in others:
+        if _OTHER_TABLE.fullmatch(file.name):
+            raise BadLog(
+                f"{file} is of a kind that cannot be read; save it as CSV or Parquet, or pass a pattern such as "
+                f"{folder / '*.csv'} that leaves it out"
+            )
+    if others:
+        names = cells.listed([str(file.relative_to(folder)) for file in others], 6)
+        warnings.warn(f"{names} in {folder} is not named as a CSV or Parquet file, and is left out", stacklevel=2)
+    return [file for file in files if _LOG_NAME.fullmatch(file.name)]

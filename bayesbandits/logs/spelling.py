@@ -5,11 +5,12 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from bayesbandits.tables import BadCell, cells
+from bayesbandits.tables.labels import NOWHERE, Lookup
 
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _AMOUNT = re.compile(
@@ -21,6 +22,10 @@ _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}([{other}' ]\d{{3}})+)([{mark}]\d*)?") for mark, other in (".,", ",.")
 }
+# A line of a column's text that may be a number with a mark in it, and one that is a whole number without any.
+_MARKED = re.compile(r"^[^\w\n]*\d[^\n.,A-Za-z]*[.,][^\nA-DF-Za-df-z]*$|^[^\w\n]*[.,]\d+[^\w\n]*$", re.MULTILINE)
+_BARE = re.compile(r"^[^\w\n.,]*\d+[^\w\n.,]*$", re.MULTILINE)
+_ENOUGH_CELLS = 2000
 # What a spreadsheet would run as a formula. An apostrophe in front keeps it text, and is not part of it.
 FORMULA = re.compile(r"'*[=+\-@]")
 
@@ -36,11 +41,6 @@ def tidy(cell: Any) -> str:
 def whole(number: float) -> int | float:
     """The number, as an integer if it is one."""
     return int(number) if isinstance(number, float) and number.is_integer() and abs(number) < 2**53 else number
-
-
-def loosely(text: str) -> str:
-    """What two spellings of one word have in common."""
-    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
 
 
 def _ascii(number: str) -> str:
@@ -60,32 +60,76 @@ def looks_like_number(text: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
+class Signs:
+    """What some cells show of their decimal mark. Signs combine with `|`."""
+
+    shown: frozenset[str] = frozenset()  # the marks of cells that can be read in only one way
+    unsure: frozenset[str] = frozenset()  # the marks in cells such as `1.234`
+    padded: frozenset[str] = frozenset()  # those of them that end in a zero, as `1.200` does
+    bare: bool = False  # whether a whole number stands without any mark
+
+    @classmethod
+    def of(cls, column: np.ndarray) -> Signs:
+        """The signs in a column, which is read no further than needed."""
+        text = "\n".join(column.tolist()) if column.dtype == object else ""
+        shown, unsure, padded, seen = set[str](), set[str](), set[str](), set[str]()
+        for match in _MARKED.finditer(text) if "." in text or "," in text else ():
+            if match[0] not in seen and (amount := _amount(match[0].strip())):
+                digits = amount["digits"]
+                if _EITHER_WAY.fullmatch(digits):
+                    unsure.add(digits[-4])
+                    padded.update(digits[-4] * digits.endswith("0"))
+                elif len(fitting := [mark for mark, form in _DIGITS.items() if form.fullmatch(digits)]) == 1:
+                    shown.update(fitting)
+            seen.add(match[0])
+            if shown and len(seen) >= _ENOUGH_CELLS:
+                break
+        return cls(frozenset(shown), frozenset(unsure), frozenset(padded), not shown and bool(_BARE.search(text)))
+
+    def __or__(self, other: Signs) -> Signs:
+        return Signs(*(ours | theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
 class Spelling:
-    """A file's decimal mark, None where nothing shows it, and the words that stand for an empty cell."""
+    """A decimal mark, None where nothing shows it, and the words that stand for an empty cell."""
 
     decimal: str | None = None
     missing: tuple[str, ...] = ()
     # Whether `1.234` is as likely to have a point between thousands as a decimal point.
     points_in_doubt: bool = False
+    # Who set the mark: the user, all of a file's first rows, or one whole column.
+    source: Literal["user", "file", "column"] = "user"
+    separator: str = ""
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise ValueError(f"the decimal mark is {self.decimal!r}; pass '.' or ','")
 
-    def fitted(self, columns: Iterable[Iterable[str]], separator: str) -> Self:
-        """Take the decimal mark from the cells of a file's first rows that can be read in only one way."""
-        if self.decimal:
+    @property
+    def is_given(self) -> bool:
+        """Whether the user has named the mark."""
+        return self.decimal is not None and self.source == "user"
+
+    def fitted(self, columns: Iterable[np.ndarray], separator: str) -> Self:
+        """Take the mark that a file's first rows show, for any column that shows none of its own."""
+        if self.is_given:
             return self
-        marks, mixed = set(), False
-        for column in columns:
-            digits = {amount["digits"] for text in set(column) if (amount := _amount(text.strip()))}
-            bare, unsure = set(filter(str.isdigit, digits)), set(filter(_EITHER_WAY.fullmatch, digits))
-            mixed |= bool(bare and unsure)
-            for text in digits - bare - unsure:
-                fitting = [mark for mark, form in _DIGITS.items() if form.fullmatch(text)]
-                marks.update(fitting if len(fitting) == 1 else [])
-        in_doubt = separator == ";" and mixed and not marks
-        return dataclasses.replace(self, decimal=marks.pop() if len(marks) == 1 else None, points_in_doubt=in_doubt)
+        marks = {mark for column in columns for mark in Signs.of(column).shown}
+        decimal = marks.pop() if len(marks) == 1 else None
+        return dataclasses.replace(self, decimal=decimal, source="file", separator=separator)
+
+    def settled_by(self, signs: Signs) -> Self:
+        """The spelling of a column that shows these signs."""
+        if signs.shown:
+            decimal, in_doubt = next(iter(signs.shown)) if len(signs.shown) == 1 else None, False
+        else:
+            # What writes `800` without decimals would not write `1.200` for 1.2. And where commas do not separate the
+            # cells, they may well be the decimal mark.
+            is_open = self.decimal is None and self.separator not in ("", ",")
+            in_doubt = signs.bare and ((self.decimal or ".") in signs.padded or (is_open and "." in signs.unsure))
+            decimal = None if in_doubt else self.decimal
+        return dataclasses.replace(self, decimal=decimal, points_in_doubt=in_doubt, source="column")
 
     def texts(self, column: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """Each cell's code and the texts that the codes index, where an empty cell is the empty text."""
@@ -145,12 +189,16 @@ class Spelling:
     def matching(self, texts: Sequence[str], labels: Sequence[Any]) -> list[Any]:
         """The label that each text spells; a text that spells none is returned as it is."""
         known = {tidy(str(label)): label for label in labels if label is not None}
-        numbers = {label: label for label in labels if cells.is_number(label)}
+        lookup, has_numbers = Lookup(labels), any(map(cells.is_number, labels))
 
         def label_of(text: str) -> Any:
-            if text in known or not numbers or not looks_like_number(text):
-                return known.get(text, text)
-            return numbers.get(self.number(text), text)
+            if text in known:
+                return known[text]
+            # A float would merge long whole numbers.
+            is_number = has_numbers and looks_like_number(text)
+            position = lookup.find(int(text) if text.isdecimal() else self.number(text)) if is_number else NOWHERE
+            position = lookup.find_spelled(text) if position == NOWHERE else position
+            return text if position == NOWHERE else labels[position]
 
         return [label_of(text) for text in texts]
 

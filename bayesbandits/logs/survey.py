@@ -1,5 +1,6 @@
 """One pass over a log, in bounded memory, that finds its arms and what each other column holds."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -11,16 +12,25 @@ from typing import Any
 import numpy as np
 
 from bayesbandits.logs.chunks import BadLog, Chunk, Part
-from bayesbandits.logs.spelling import Spelling, labels_from, looks_like_number, loosely
+from bayesbandits.logs.spelling import Spelling, labels_from, looks_like_number
+from bayesbandits.logs.totals import SummaryRows
 from bayesbandits.tables import MAX_LEVELS, Column
+from bayesbandits.tables.labels import loosely
 
 MAX_ARMS = 10_000
 _MAX_PRICES = 100
 _DATE = re.compile(
     r"\d{1,4}[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{2,4}\b|\d\d?:\d\d\b|(\d\d? [A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?,?) \d{4}\b"
 )
+_THINGS = (
+    "user|session|customer|client|visitor|member|account|order|request|event|impression|transaction|cookie|decision|row"
+)
+# Names that mean an id if the column holds long whole numbers.
+_MAY_BE_ID = re.compile(
+    rf"(.* )?({_THINGS}|no|nr|num|number|key|ref|code)|(?!.*(paid|bid)$).*id|({_THINGS})(no|nr|num|number|key)"
+)
 _ROLES = {
-    "an id": r"(.* )?(id|uuid|guid)|index|row|row number|unnamed \d+|index level \d+|null dask index",
+    "an id": rf"(.* )?(({_THINGS})?id|uuid|guid)|index|row|row number|unnamed \d+|index level \d+|null dask index",
     "a time": r"(.* )?(timestamp|datetime|date|ts|at)|((event|decision|outcome|log|start|end|date) )?time",
     "a propensity": r"(.* )?(propensity|propensities|pscore)( .*)?|((action|arm|logging) )?(prob|probability)",
 }
@@ -28,8 +38,11 @@ _ROLES = {
 
 def role_by_name(name: str) -> str | None:
     """`"an id"`, `"a time"` or `"a propensity"` if the column's name says so."""
-    words = " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
-    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, words)), None)
+    return next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, _words(name))), None)
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
 def is_time(text: str) -> bool:
@@ -52,11 +65,14 @@ class Tally:
     texts: Counter[str] = dataclasses.field(default_factory=Counter)
     # The first cell that is no number, as an error.
     stray: str = ""
+    # What the source says that the column is.
+    declared_category: bool = False
+    declared_text: bool = False
 
     @classmethod
     def of(cls, chunk: Chunk, name: str, most: int) -> Tally:
         """The tally of one chunk's column."""
-        column, spelling = chunk.columns[name], chunk.spelling
+        column, spelling = chunk.columns[name], chunk.spelling_of(name)
         numbers = spelling.plain_numbers(column)
         # The first cells of a measured quantity show that it is no category, which spares listing the rest.
         is_measure = numbers is not None and len(np.unique(numbers[: 4 * most])) > most + 1
@@ -77,7 +93,8 @@ class Tally:
         mean = float(known.mean()) if len(known) else 0.0
         empty = empty if numbers is None else chunk.size - len(known)
         figures = (chunk.size - empty - word_count, mean, float(np.sum((known - mean) ** 2)), len(counts) - len(words))
-        return cls(most, empty, *figures, word_count, len(words), _capped(counts, most), stray)
+        declared = name in chunk.categories, name in chunk.typed_text
+        return cls(most, empty, *figures, word_count, len(words), _capped(counts, most), stray, *declared)
 
     def __add__(self, other: Tally) -> Tally:
         numbers, gap = self.numbers + other.numbers, other.mean - self.mean
@@ -93,14 +110,29 @@ class Tally:
             max(self.different_words, other.different_words),
             _capped(self.texts + other.texts, self.most),
             self.stray or other.stray,
+            self.declared_category or other.declared_category,
+            self.declared_text or other.declared_text,
         )
 
     @property
     def holds_numbers(self) -> bool:
         """Whether most cells, or most different values, are numbers. Any word among them is then a mistake."""
-        return self.numbers >= self.words or self.different_numbers > self.different_words
+        return not self.holds_codes and (self.numbers >= self.words or self.different_numbers > self.different_words)
 
-    def role(self) -> str | None:
+    @property
+    def holds_codes(self) -> bool:
+        """Whether any numbers here are names: by the column's type, or since they are like `02134` or too long."""
+        if self.declared_category or not self._digits:
+            return self.declared_category
+        is_padded = min(self._digits) == max(self._digits) >= 5 and any(text[0] == "0" for text in self.texts)
+        return is_padded or (len(self.texts) <= MAX_LEVELS and (self.declared_text or min(self._digits) >= 16))
+
+    @property
+    def _digits(self) -> list[int]:
+        """The length of each different cell, if all are whole numbers."""
+        return [len(text) for text in self.texts] if all(map(str.isdecimal, self.texts)) else []
+
+    def role(self, name: str) -> str | None:
         """Why the cells show that this column is no context, or None."""
         count = self.numbers + self.words
         if not count:
@@ -110,6 +142,8 @@ class Tally:
         if not self.holds_numbers:
             all_differ = len(self.texts) == count >= 20
             return "an id or free text" if all_differ or len(self.texts) > MAX_LEVELS else None
+        if min(self._digits, default=0) >= (5 if _MAY_BE_ID.fullmatch(_words(name)) else 13):
+            return "an id"
         counts_rows = min(abs(self.mean - (count + first) / 2) for first in (-1, 1)) < 1e-6
         return "a row number" if count >= 20 and counts_rows and math.isclose(self.sd**2, (count**2 - 1) / 12) else None
 
@@ -122,7 +156,12 @@ class Tally:
         """The column as a model's context."""
         if categorical or not self.holds_numbers:
             _warn_of_twins(name, self.texts)
-            return Column.of_levels(name, list(self.texts), self.empty > 0)
+            levels: list[Any] = list(self.texts)
+            if self.declared_category and not categorical:
+                # Numbers again, so that they sort as they do in the frame.
+                with contextlib.suppress(ValueError):
+                    levels = labels_from(levels, Spelling("."))
+            return Column.of_levels(name, levels, self.empty > 0)
         if self.stray:
             raise BadLog(self.stray)
         return Column.of_moments(name, self.mean, self.sd, self.empty > 0)
@@ -151,24 +190,29 @@ class Survey:
 
     count: int
     tallies: dict[str, Tally]
-    spelling: Spelling | None = None
+    spelling: Spelling | None = None  # of the arms
+    # The first row of totals, as an error.
+    summary_row: str = ""
 
     @classmethod
     def of(cls, part: Part, arm: str, outcome: str, others: Sequence[str]) -> Survey:
         """Survey one part. The arm and outcome of every row are checked first, as their faults explain the others."""
         limits = dict.fromkeys(others, MAX_LEVELS) | {arm: MAX_ARMS}
         total = cls(0, {name: Tally(most) for name, most in limits.items()})
+        summaries = SummaryRows()
         for chunk in part.chunks([*limits, outcome]):
-            chunk.numbers(outcome)
+            summaries.add(chunk, arm, chunk.numbers(outcome))
             tallies = {name: Tally.of(chunk, name, most) for name, most in limits.items()}
             if tallies[arm].empty:
                 chunk.labels(arm, ())
-            total += cls(chunk.size, tallies, chunk.spelling)
-        return total
+            total += cls(chunk.size, tallies, chunk.spelling_of(arm))
+        return dataclasses.replace(total, summary_row=summaries.problem(total.tallies[arm].texts))
 
     def __add__(self, other: Survey) -> Survey:
         tallies = {name: tally + other.tallies[name] for name, tally in self.tallies.items()}
-        return Survey(self.count + other.count, tallies, self.spelling or other.spelling)
+        spellings = [spelling for spelling in (self.spelling, other.spelling) if spelling]
+        spelling = max(spellings, key=lambda spelling: spelling.source == "column", default=None)
+        return Survey(self.count + other.count, tallies, spelling, self.summary_row or other.summary_row)
 
 
 def _capped(texts: Counter[str], most: int) -> Counter[str]:

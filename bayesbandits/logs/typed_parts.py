@@ -3,25 +3,30 @@
 import contextlib
 import dataclasses
 import glob
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
 from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling, tidy
+from bayesbandits.tables import cells
+from bayesbandits.tables.labels import loosely
 
 # A large file is split, so that a cluster can share it.
 _PART_ROWS = 2_000_000
-_READ = "read_parquet($path, hive_types_autocast = false)"
+_READ = "read_parquet($path, hive_partitioning = false)"
+_EMPTY_PARTITION = ("NULL", "__HIVE_DEFAULT_PARTITION__")
 
 
 @dataclasses.dataclass(frozen=True)
 class ParquetRows:
-    """Some rows of a Parquet file. Folders named `key=value` above it add columns."""
+    """Some rows of a Parquet file. Folders named `key=value` above it add the columns that it lacks."""
 
     path: Path
     name: str
@@ -36,25 +41,45 @@ class ParquetRows:
 
     def header(self) -> list[str]:
         """The columns' names."""
-        return [tidy(name) for name, _ in self._types()]
+        own = [name for name, _ in self._columns()]
+        return [*own, *self._partitions(own)]
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """The rows in order, with these columns."""
-        types = self._types()
-        places = positions([tidy(name) for name, _ in types], names, self.name)
+        own, kinds = zip(*self._columns(), strict=True)
+        partitions = self._partitions(own)
+        places, values = positions([*own, *partitions], names, self.name), [*own, *partitions.values()]
+        read = {name: at for name, at in places.items() if at < len(own)}
+        texts = [name for name, at in read.items() if kinds[at] == "varchar"]
         # Columns go by position, so no name from the file or the user becomes SQL.
-        selected = ", ".join(f"#{at + 1}{'' if types[at][1] else '::VARCHAR'}" for at in places.values())
+        selected = ", ".join(_selected(f"#{at + 1}", kinds[at]) for at in read.values()) or "1"
         start = self.start
         with self._query(f"SELECT {selected} FROM {_READ} LIMIT {_PART_ROWS} OFFSET {start}") as result:
             while len(frame := result.fetch_df_chunk(max(CELLS // len(places) // 2048, 1))):
-                yield _chunk(frame, list(places), self.spelling, self.name, start)
+                columns = {name: _cells(frame.iloc[:, at]) for at, name in enumerate(read)}
+                columns |= {
+                    name: np.full(len(frame), values[at], object) for name, at in places.items() if name not in read
+                }
+                typed_text = frozenset(texts if set(kinds) != {"varchar"} else ())
+                yield Chunk(columns, self.spelling, self.name, start, len(frame), typed_text=typed_text)
                 start += len(frame)
 
-    def _types(self) -> list[tuple[str, bool]]:
-        """Each column's name, and whether it holds numbers."""
+    def _columns(self) -> list[tuple[str, str]]:
+        """Each column's name and DuckDB type. A query renames `y` beside `Y`, so the names come from the schema."""
+        with self._query("SELECT name, num_children FROM parquet_schema($path)") as result:
+            names, inside = [], 0
+            for name, children in result.fetchall()[1:]:
+                names += [] if inside else [tidy(name)]
+                inside += (children or 0) - bool(inside)
         with self._query(f"SELECT * FROM {_READ} LIMIT 0") as result:
-            kinds = ("INT", "INTEGER", "FLOAT", "DOUBLE")
-            return [(name, str(kind).endswith(kinds) or kind.id == "decimal") for name, kind, *_ in result.description]
+            return list(zip(names, (kind.id for _, kind, *_ in result.description), strict=True))
+
+    def _partitions(self, own: Sequence[str]) -> dict[str, str]:
+        pairs = (
+            map(urllib.parse.unquote, folder.split("=")) for folder in self.path.parent.parts if folder.count("=") == 1
+        )
+        found = {tidy(key): "" if value in _EMPTY_PARTITION else value for key, value in pairs}
+        return {key: value for key, value in found.items() if key and loosely(key) not in map(loosely, own)}
 
     @contextlib.contextmanager
     def _query(self, sql: str) -> Iterator[Any]:
@@ -85,18 +110,46 @@ class FrameRows:
         """The rows in order, with these columns."""
         places = positions(self.header(), names, self.name)
         size = max(CELLS // len(places), 1)
+        # In a frame of nothing but text, text is no declaration.
+        is_typed = any(dtype.kind in "biuf" for dtype in self.frame.dtypes)
         for start in range(0, len(self.frame), size):
             rows = self.frame.iloc[start : start + size, list(places.values())]
-            yield _chunk(rows, list(places), self.spelling, self.name, start)
+            columns = {name: rows.iloc[:, at] for at, name in enumerate(places)}
+            yield Chunk(
+                {name: _cells(column) for name, column in columns.items()},
+                self.spelling,
+                self.name,
+                start,
+                len(rows),
+                categories=frozenset(name for name, column in columns.items() if column.dtype == "category"),
+                typed_text=frozenset(name for name, column in columns.items() if is_typed and _is_text(column)),
+            )
 
 
-def _chunk(frame: pd.DataFrame, names: list[str], spelling: Spelling, source: str, start: int) -> Chunk:
-    columns = {name: _cells(frame.iloc[:, at]) for at, name in enumerate(names)}
-    return Chunk(columns, spelling, source, start, len(frame))
+def as_pandas(frame: nw.DataFrame) -> pd.DataFrame:
+    """A frame of any library as one of pandas. The libraries' own conversions need PyArrow."""
+    if frame.implementation.is_pandas():
+        return frame.to_native()
+    columns = {name: cells.series_cells(frame.get_column(name)) for name in frame.columns}
+    named = {name: "category" for name, dtype in frame.schema.items() if dtype in (nw.Categorical, nw.Enum)}
+    return pd.DataFrame(columns).astype(named)
+
+
+def _selected(column: str, kind: str) -> str:
+    if kind.endswith(("int", "integer", "float", "double", "decimal")):
+        return column
+    return f"to_json({column})::VARCHAR" if kind == "list" else f"{column}::VARCHAR"
+
+
+def _is_text(column: pd.Series) -> bool:
+    return pd.api.types.infer_dtype(column) == "string"
 
 
 def _cells(column: pd.Series) -> np.ndarray:
-    if column.dtype.kind in "iuf":
-        return column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
+    # An empty cell would turn integers into floats, which merges the large ones.
+    is_rounded = column.dtype.kind in "iu" and column.hasnans and (column.abs() >= 2**53).any()
+    if column.dtype.kind in "iuf" and not is_rounded:
+        floats = np.float32 if column.dtype.kind == "f" and column.dtype.itemsize == 4 else float
+        return column.to_numpy(floats, na_value=np.nan) if column.hasnans else column.to_numpy()
     codes, values = pd.factorize(column)
     return np.array([*map(str, values), ""], object)[codes]

@@ -1,4 +1,5 @@
 import doctest
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -168,3 +169,20 @@ def test_a_ledger_counts_only_closed_decisions_and_may_name_retired_arms():
     assert result.attrs["rows"] < 3001 and (result["lower"] < 0.2).all() and (result["upper"] > 0.2).all()
     with pytest.raises(ValueError, match="rewards="):
         bb.evaluate(candidate, ledger)
+
+
+def test_policies_masks_and_predictions_are_matched_by_label():
+    rng = np.random.default_rng(0)
+    arms = rng.choice([10, 20], 400)
+    log = (None, arms, rng.normal(arms, 1), np.full(400, 0.5))
+    forecast, mask = pd.DataFrame({20: [20.0] * 400, 10: 10.0}), pd.DataFrame({20: True, 10: arms == 10})
+    policy = pd.DataFrame({20: np.where(mask[10], 0.75, 1), 10: np.where(mask[10], 0.25, 0)})
+    arrays = [frame[[10, 20]].to_numpy() for frame in (policy, mask, forecast)]
+    with warnings.catch_warnings(action="ignore"):
+        expected = bb.evaluate(arrays[0], *log, labels=[10, 20], available=arrays[1], predictions=arrays[2])
+        found = bb.evaluate(policy, *log, labels=[10, 20], available=mask, predictions=forecast)
+    np.testing.assert_allclose(found["value"], expected["value"])
+    for labels in (None, [10, 20]):
+        for form in (dict, pd.Series):
+            value = bb.evaluate(form({20: 1.0, 10: 0.0}), *log, labels=labels)["value"].sel(estimator="snips")
+            assert value == pytest.approx(20, abs=0.2)
