@@ -71,18 +71,17 @@ class Signs:
     @classmethod
     def of(cls, column: np.ndarray) -> Signs:
         """The signs in a column, which is read no further than needed."""
-        text = "\n".join(column.tolist()) if column.dtype == object else ""
-        shown, unsure, padded, seen = set[str](), set[str](), set[str](), set[str]()
-        for match in _MARKED.finditer(text) if "." in text or "," in text else ():
-            if match[0] not in seen and (amount := _amount(match[0].strip())):
+        text = "\n".join(dict.fromkeys(column.tolist())) if column.dtype == object else ""
+        shown, unsure, padded = set[str](), set[str](), set[str]()
+        for count, match in enumerate(_MARKED.finditer(text) if "." in text or "," in text else ()):
+            if amount := _amount(match[0].strip()):
                 digits = amount["digits"]
                 if _EITHER_WAY.fullmatch(digits):
                     unsure.add(digits[-4])
                     padded.update(digits[-4] * digits.endswith("0"))
                 elif len(fitting := [mark for mark, form in _DIGITS.items() if form.fullmatch(digits)]) == 1:
                     shown.update(fitting)
-            seen.add(match[0])
-            if shown and len(seen) >= _ENOUGH_CELLS:
+            if shown and count >= _ENOUGH_CELLS:
                 break
         return cls(frozenset(shown), frozenset(unsure), frozenset(padded), not shown and bool(_BARE.search(text)))
 
