@@ -74,6 +74,9 @@ def _draw_posterior(agent: Agent, path: Path) -> None:
         az.plot_pair(agent.to_arviz(), var_names=list(envs.pricing.SITES))
     figure = plt.gcf()
     figure.set_size_inches(12, 9)
+    for ax in figure.axes:
+        # A slope's tick labels are long, and more of them would run into each other.
+        ax.locator_params(nbins=3, axis="x")
     figure.suptitle(f"Seat pricing: the posterior after {ROUNDS} rounds of Thompson sampling")
     figure.savefig(path, dpi=130)
     plt.close(figure)

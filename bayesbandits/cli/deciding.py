@@ -10,7 +10,7 @@ from bayesbandits.agent.agent import Agent
 from bayesbandits.agent.refusals import RefusedOutcome
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
-from bayesbandits.logs.chunks import Chunk, positions
+from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, tidy
 from bayesbandits.tables import BadCell
 from bayesbandits.tables.labels import loosely
@@ -25,11 +25,13 @@ def choose(
         raise ValueError("a file gives one decision for each row; leave --context and --count out")
     if not names and (path is not None or pairs):
         raise ValueError("this agent has no context; pass only --count, for the number of decisions")
-    if path is not None:
-        with inputs.source(path, names, reading) as source:
-            chunks = list(source.chunks(names))
-    else:
-        chunks = [_typed(pairs, names, count, spelling)] if names else []
+    try:
+        chunks = _chunks(path, pairs, names, count, reading)
+    except BadLog:
+        # An agent from Python may know its vector's entries by name.
+        if (titles := agent.model.schema.titles) in ((), names):
+            raise
+        chunks = _chunks(path, pairs, names := titles, count, reading)
     contexts: Any = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
     if contexts is None:
         return {"id": [], "arm": [], "propensity": []}
@@ -59,6 +61,13 @@ def observe(agent: Agent, id_or_path: str, outcome: str | None, reading: Reading
             except RefusedOutcome as error:
                 raise BadCell(error.row, "id", str(error).removeprefix(f"row {error.row}: ")) from None
     return len(ids)
+
+
+def _chunks(path: str | None, pairs: Sequence[str], names: Sequence[str], count: int, reading: Reading) -> list[Chunk]:
+    if path is None:
+        return [_typed(pairs, names, count, Spelling(reading.decimal, reading.missing))] if names else []
+    with inputs.source(path, names, reading) as source:
+        return list(source.chunks(names))
 
 
 def _typed(pairs: Sequence[str], names: Sequence[str], count: int, spelling: Spelling) -> Chunk:

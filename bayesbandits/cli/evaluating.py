@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-import json
+import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,9 +23,10 @@ from bayesbandits.logs.reader import Log
 from bayesbandits.logs.spelling import tidy
 from bayesbandits.logs.survey import is_time, role_by_name
 from bayesbandits.tables import BadCell, cells
-from bayesbandits.tables.labels import loosely
+from bayesbandits.tables.labels import NOWHERE, Lookup, listed_in, loosely
 
 _MAX_CELLS = 30_000_000
+_SAMPLE = 200
 
 
 class Columns(NamedTuple):
@@ -80,9 +82,10 @@ def evaluate(
         times = rows if time is None else _times(chunks, time, columns.time_format)
     if open_decisions := sum(chunk.passed_over for chunk in chunks if chunk.offsets is not None):
         output.note(f"Left out {output.counted(open_decisions, 'decision')} that the agent has not learned from.")
-    if train is not None and time is None and len(rows) > 20 and _is_sorted(outcomes):
+    if train is not None and time is None and columns.time is None and _is_grouped(outcomes):
         raise ValueError(
-            f"the log is sorted by {log.outcome!r}; name a column of times in --time, or restore its order"
+            f"the rows are grouped by {log.outcome!r}, and no column of times was found; name one in --time, or pass "
+            "--time none if this is the order of time"
         )
     earlier, later = (rows[:0], rows) if train is None else _split(times, train, time)
     if train is not None:
@@ -137,10 +140,11 @@ def _split(times: np.ndarray, share: float, name: str | None) -> list[np.ndarray
     return np.split(order, [cuts[np.argmin(np.abs(cuts - share * len(order)))]])
 
 
-def _is_sorted(outcomes: np.ndarray) -> bool:
-    """Whether the outcomes only rise or only fall, and are varied enough for that not to be chance."""
-    steps = np.diff(outcomes)
-    return bool(np.sum(outcomes != np.median(outcomes)) >= 5 and ((steps >= 0).all() or (steps <= 0).all()))
+def _is_grouped(outcomes: np.ndarray) -> bool:
+    """Whether high and low outcomes take turns far less often than in any order of time."""
+    high = outcomes > np.mean(outcomes)
+    expected = 2 * len(high) * high.mean() * (1 - high.mean())
+    return bool(expected >= 20 and np.count_nonzero(np.diff(high)) < expected / 10)
 
 
 def _loaded(log: Log, names: Sequence[str]) -> list[Chunk]:
@@ -174,20 +178,30 @@ def _propensity_column(log: Log) -> str:
 
 
 def _available_column(log: Log) -> str | None:
-    """The column `available`, if it holds lists of arms."""
+    """The column `available`, if it lists the arms that were played."""
     for title in log.source.header:
         if loosely(title) == "available" and title not in (log.context_names or ()):
-            first = next(log.source.chunks([title]), None)
-            if first and any(text.startswith("[") or "|" in text for text in first.texts(title)):
-                return title
+            for chunk in itertools.islice(log.source.chunks([title, log.arm]), 1):
+                rows = list(zip(chunk.texts(title)[:_SAMPLE], chunk.texts(log.arm)[:_SAMPLE], strict=True))
+                arms = Lookup([arm for _, arm in rows])
+                lists = [(Lookup(listed_in(text, arms)), arm) for text, arm in rows if text]
+                plays = sum(offer.find_spelled(arm) != NOWHERE for offer, arm in lists)
+                # A flag of 0 or 1 may equal a numbered arm by chance.
+                if plays > 0.9 * len(lists) and any(len(offer.positions) > 1 for offer, _ in lists):
+                    return title
     return None
 
 
 def _time_column(log: Log) -> str | None:
-    """The one column that holds times, by its name or by its first cell."""
+    """The one column that holds times, by its name or by its first cells."""
     titles = [title for title in log.source.header if log.source.header.count(title) == 1]
     first = next(log.source.chunks(titles), None)
-    found = [t for t in titles if role_by_name(t) == "a time" or (first and is_time(tidy(first.columns[t][0])))]
+
+    def holds_times(title: str) -> bool:
+        texts = [] if first is None else [tidy(cell) for cell in first.columns[title][:_SAMPLE].tolist()]
+        return role_by_name(title) == "a time" or 2 * sum(map(is_time, texts)) > len(texts)
+
+    found = list(filter(holds_times, titles))
     if len(found) > 1:
         raise ValueError(
             f"{cells.listed(found)} all hold times; name that of the decision in --time, or pass --time none"
@@ -200,6 +214,8 @@ def _times(chunks: Sequence[Chunk], name: str, form: str) -> np.ndarray:
     if form == "ISO8601" and chunks[0].spelling_of(name).plain_numbers(chunks[0].columns[name]) is not None:
         return inputs.joined([chunk.numbers(name) for chunk in chunks])
     texts = inputs.joined([chunk.texts(name) for chunk in chunks])
+    if all(re.fullmatch(r"\d{4}-(W\d\d|Q\d)", text) for text in set(texts)):
+        return np.unique(texts, return_inverse=True)[1]
     times = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
     for row in np.flatnonzero(times.isna())[:1]:
         fix = "pass its form, such as --time-format '%d/%m/%Y %H:%M', or --time none if the rows are in order"
@@ -210,13 +226,8 @@ def _times(chunks: Sequence[Chunk], name: str, form: str) -> np.ndarray:
 def _offered(chunk: Chunk, name: str, labels: Sequence[Any], strict: bool) -> list[list[Any] | None]:
     """Each row's arms on offer. An empty cell stands for all. Unless `strict`, other labels are ignored."""
     codes, texts = chunk.spelling.texts(chunk.columns[name])
-    lists = []
-    for code, text in enumerate(texts):
-        try:
-            entries = json.loads(text) if text.startswith("[") else text.split("|")
-            found = chunk.spelling.matching([tidy(entry) for entry in entries], labels)
-            lists.append([label for label in found if strict or label in labels] if text else None)
-        except ValueError:
-            place = f"{chunk.place(int(np.argmax(codes == code)))}, column {name!r}"
-            raise ValueError(f'{place}: {text!r:.60} is not a list of arms; write a|b or ["a", "b"]') from None
+    arms, lists = Lookup(labels), []
+    for text in texts:
+        found = chunk.spelling.matching([tidy(entry) for entry in listed_in(text, arms)], labels)
+        lists.append([label for label in found if strict or label in labels] if text else None)
     return [lists[code] for code in codes]

@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 from bayesbandits.evaluation.ledger import closed_rows, is_ledger
 from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
-from bayesbandits.tables.labels import columns_in_arm_order
+from bayesbandits.tables.labels import NOWHERE, columns_in_arm_order, listed_in
 
 ESTIMATORS = ("ips", "snips", "dr")
 _ENOUGH_ROWS = 30
@@ -64,12 +64,15 @@ def evaluate(
     retired: list[Any] = []
     if is_ledger(contexts) or (arms is None and propensities is None):
         model = policy.model if isinstance(policy, Chooser) else None
-        as_vectors = model is not None and not model.schema.columns
         given = {"arm": arms, "propensity": propensities, "available": available}
-        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, given, as_vectors)
+        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, given, model and model.schema)
         if model is not None and given["available"] is None:
-            offered = dict.fromkeys(label for each in dict.fromkeys(map(tuple, available)) for label in each)
-            retired = [label for label in offered if label not in model.arms.labels]
+            lookup = model.arms.lookup
+            offers = dict.fromkeys(each if isinstance(each, str) else tuple(each) for each in available)
+            offered = [
+                label for each in offers for label in (listed_in(each, lookup) if isinstance(each, str) else each)
+            ]
+            retired = [label for label in dict.fromkeys(offered) if lookup.find_spelled(label) == NOWHERE]
     log = logged(policy, contexts, arms, rewards, propensities, available, labels, retired)
     rows, reward = np.arange(len(log.arm)), log.reward
     weight = log.policy[rows, log.arm] / log.propensity

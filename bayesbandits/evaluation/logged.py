@@ -8,7 +8,15 @@ from jaxtyping import Bool, Float, Int
 
 from bayesbandits.arms import Arms
 from bayesbandits.tables import BadCell, Column, Schema, cells
-from bayesbandits.tables.labels import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
+from bayesbandits.tables.labels import (
+    NOWHERE,
+    columns_in_arm_order,
+    in_arm_order,
+    keys_of,
+    listed_in,
+    marked_labels,
+    mask_in_arm_order,
+)
 
 _MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
 _RUN = 100
@@ -151,6 +159,9 @@ def _offered(available: Any, known: Arms, arm: np.ndarray) -> Bool[np.ndarray, "
 def _mask(labels: Sequence[Any] | None, known: Arms, row: int) -> np.ndarray:
     if labels is None:
         return np.ones(len(known), bool)
+    if isinstance(labels, str):
+        found = [(known.lookup.find_spelled(entry), entry) for entry in listed_in(labels, known.lookup)]
+        labels = [entry if position == NOWHERE else known.labels[position] for position, entry in found]
     if cells.is_cell(labels):
         raise BadCell(row, "available", f"{labels!r} is not a list; pass a list of labels for each row")
     mask = np.zeros(len(known), bool)

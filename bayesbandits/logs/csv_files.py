@@ -91,7 +91,8 @@ class CsvFile:
             key=merit,
         )
         positions(header, self.wanted, self.name)
-        return above, separator, header
+        # A lone column has no separator, and a comma in it belongs to a cell.
+        return above, separator if len(header) > 1 else "\t", header
 
     def _grids(self, above: int, separator: str, header: list[str]) -> Iterator[tuple[np.ndarray, list[int], int]]:
         """Blocks of cells, the line on which each row starts, and the number of empty rows among them."""
@@ -118,7 +119,9 @@ class CsvFile:
                 raise BadLog(f"{self.name}, line {line}: {error}; check that row's quotation marks") from None
         if lines:
             grid = np.array(flat, object).reshape(-1, width)
-            if total := total_among_last(grid):
+            # The first column that is wanted is the arm, whose totals the survey finds with more to go on.
+            others = np.delete(grid, list(positions(header, self.wanted[:1], self.name).values()), 1)
+            if total := total_among_last(others):
                 raise BadLog(f"{self.name}, line {lines[total[0]]}: the row {total[1]!r} holds totals; delete it")
             yield grid, lines, blank_above
 
@@ -131,7 +134,9 @@ class CsvFile:
             for cells in lines
             if len(cells) == len(row) > 1 and all(looks_like_number(cells[at].strip() or "0") for at in numbers)
         ]
-        if len(like_rows) > 1:
+        # In prose, a space follows the separator, as in `Main St, 12`.
+        is_prose = len(like_rows) == 2 and any(cell.startswith(" ") for cells in like_rows for cell in cells[1:])
+        if len(like_rows) > 1 and not is_prose:
             raise BadLog(
                 f"{self.name}, line {first}: a quotation mark there joins lines {first} to {last} into one cell, but "
                 'they look like rows; remove it, or put such cells in quotation marks and write each " inside as ""'

@@ -21,7 +21,7 @@ from bayesbandits.logs.csv_files import OPENERS, CsvFile
 from bayesbandits.logs.decimal_marks import Marks, Settled
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling
-from bayesbandits.logs.typed_parts import FrameRows, ParquetRows, as_pandas
+from bayesbandits.logs.typed_parts import FrameRows, ParquetRows
 from bayesbandits.tables import cells
 
 _LOG_NAME = re.compile(rf".*\.(parquet|pq|[ct]sv({'|'.join(map(re.escape, OPENERS))})?)", re.IGNORECASE)
@@ -52,7 +52,7 @@ class Source:
             parts = [rows(part, f"partition {at}", spelling) for at, part in enumerate(source.to_delayed())]
             return cls("the frame", FrameRows(pd.DataFrame(columns=source.columns), "", spelling).header(), parts, True)
         if (frame := cells.as_frame(source)) is not None:
-            whole = FrameRows(as_pandas(frame), "the frame", spelling)
+            whole = FrameRows(cells.as_pandas(frame), "the frame", spelling)
             return cls(whole.name, whole.header(), [whole])
         patterns = source if isinstance(source, list | tuple) else [source]
         if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
@@ -115,11 +115,15 @@ def _alone(part: Part, through: Callable[[Part], Part] | None) -> Part:
 
 def _files(path: Path) -> list[Path]:
     matches = [path] if path.exists() else [Path(match) for match in glob.glob(str(path), recursive=True)]
+    matches = [match for match in matches if match == path or match.name[0] not in "_~"]
     if not matches:
         raise BadLog(f"there is no file {path}; check the path")
     found = dict.fromkeys(file for match in matches for file in (_logs_in(match) if match.is_dir() else [match]))
     if not found:
         raise BadLog(f"the folder {path} holds no Parquet or CSV file; pass another")
+    for file in found:
+        if file.suffix.lower() in OPENERS and file.with_suffix("") in found:
+            raise BadLog(f"{file} looks like a packed copy of {file.stem}, whose rows would count twice; remove one")
     # part.10 comes after part.9.
     return sorted(found, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 

@@ -48,7 +48,7 @@ def _ascii(number: str) -> str:
 
 
 def _amount(text: str) -> re.Match[str] | None:
-    text = _ascii(text)
+    text = re.sub(r"(?<=\d[.,])(--?|[–—])", "", _ascii(text))  # a whole price, as in `800,-`
     negative = re.fullmatch(r"\((.+)\)|(.+)-", text)  # as accountants write it
     return _AMOUNT.fullmatch(f"-{negative[1] or negative[2]}" if negative else text)
 
@@ -123,12 +123,17 @@ class Spelling:
         if signs.shown:
             decimal, in_doubt = next(iter(signs.shown)) if len(signs.shown) == 1 else None, False
         else:
-            # What writes `800` without decimals would not write `1.200` for 1.2. And where commas do not separate the
-            # cells, they may well be the decimal mark.
-            is_open = self.decimal is None and self.separator not in ("", ",")
-            in_doubt = signs.bare and ((self.decimal or ".") in signs.padded or (is_open and "." in signs.unsure))
+            in_doubt = self._is_in_doubt(signs)
             decimal = None if in_doubt else self.decimal
         return dataclasses.replace(self, decimal=decimal, points_in_doubt=in_doubt, source="column")
+
+    def _is_in_doubt(self, signs: Signs) -> bool:
+        """Whether cells such as `1.200`, in a column that shows no mark, may well have one between thousands."""
+        mark = self.decimal or "."
+        if self.separator in ("", ","):
+            # Points are the rule here. But what writes `800` without decimals would not write `1.200` for 1.2.
+            return self.decimal is None and signs.bare and mark in signs.padded
+        return mark in signs.unsure and (signs.bare or (self.decimal is None and self.separator == ";"))
 
     def texts(self, column: np.ndarray) -> tuple[np.ndarray, list[str]]:
         """Each cell's code and the texts that the codes index, where an empty cell is the empty text."""

@@ -21,13 +21,15 @@ MAX_ARMS = 10_000
 _MAX_PRICES = 100
 _DATE = re.compile(
     r"\d{1,4}[-/.](\d\d?|[A-Za-z]{3})[-/.]\d{2,4}\b|\d\d?:\d\d\b|(\d\d? [A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?,?) \d{4}\b"
+    r"|(19|20)\d\d((0[1-9]|1[0-2])([0-2]\d|3[01])|-(0[1-9]|1[0-2]|W\d\d|Q\d))$"
 )
 _THINGS = (
     "user|session|customer|client|visitor|member|account|order|request|event|impression|transaction|cookie|decision|row"
 )
 # Names that mean an id if the column holds long whole numbers.
 _MAY_BE_ID = re.compile(
-    rf"(.* )?({_THINGS}|no|nr|num|number|key|ref|code)|(?!.*(paid|bid)$).*id|({_THINGS})(no|nr|num|number|key)"
+    rf"({_THINGS}|sku)(no|nr|num|number|key)?|(.* )?(no|nr|number|key|code|sku)|.*nummer|(.* )?id( .*)?"
+    r"|(?!.*(paid|bid|valid|liquid|fluid|solid|grid|acid)$).*id"
 )
 _ROLES = {
     "an id": rf"(.* )?(({_THINGS})?id|uuid|guid)|index|row|row number|unnamed \d+|index level \d+|null dask index",
@@ -93,7 +95,7 @@ class Tally:
         mean = float(known.mean()) if len(known) else 0.0
         empty = empty if numbers is None else chunk.size - len(known)
         figures = (chunk.size - empty - word_count, mean, float(np.sum((known - mean) ** 2)), len(counts) - len(words))
-        declared = name in chunk.categories, name in chunk.typed_text
+        declared = name in chunk.categories, name in chunk.typed_text and not spelling.missing
         return cls(most, empty, *figures, word_count, len(words), _capped(counts, most), stray, *declared)
 
     def __add__(self, other: Tally) -> Tally:
@@ -142,7 +144,9 @@ class Tally:
         if not self.holds_numbers:
             all_differ = len(self.texts) == count >= 20
             return "an id or free text" if all_differ or len(self.texts) > MAX_LEVELS else None
-        if min(self._digits, default=0) >= (5 if _MAY_BE_ID.fullmatch(_words(name)) else 13):
+        # A few rows may hold a stand-in, such as 0 or -1.
+        fewest = 5 if _MAY_BE_ID.fullmatch(_words(name)) else 13
+        if sum(text.isdecimal() and len(text) >= fewest for text in self.texts) > 0.8 * len(self.texts):
             return "an id"
         counts_rows = min(abs(self.mean - (count + first) / 2) for first in (-1, 1)) < 1e-6
         return "a row number" if count >= 20 and counts_rows and math.isclose(self.sd**2, (count**2 - 1) / 12) else None

@@ -3,24 +3,24 @@
 import contextlib
 import dataclasses
 import glob
+import json
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
 from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling, tidy
-from bayesbandits.tables import cells
 from bayesbandits.tables.labels import loosely
 
 # A large file is split, so that a cluster can share it.
 _PART_ROWS = 2_000_000
 _READ = "read_parquet($path, hive_partitioning = false)"
+_NUMBERS = ("int", "integer", "float", "double", "decimal")
 _EMPTY_PARTITION = ("NULL", "__HIVE_DEFAULT_PARTITION__")
 
 
@@ -50,9 +50,13 @@ class ParquetRows:
         partitions = self._partitions(own)
         places, values = positions([*own, *partitions], names, self.name), [*own, *partitions.values()]
         read = {name: at for name, at in places.items() if at < len(own)}
-        texts = [name for name, at in read.items() if kinds[at] == "varchar"]
+        typed_text = frozenset(name for name, at in read.items() if kinds[at] == "varchar" and len(set(kinds)) > 1)
+        declared = self._categories()
+        categories = frozenset(name for name, at in read.items() if own[at] in declared)
         # Columns go by position, so no name from the file or the user becomes SQL.
-        selected = ", ".join(_selected(f"#{at + 1}", kinds[at]) for at in read.values()) or "1"
+        selected = (
+            ", ".join(f"#{at + 1}{'' if kinds[at].endswith(_NUMBERS) else '::VARCHAR'}" for at in read.values()) or "1"
+        )
         start = self.start
         with self._query(f"SELECT {selected} FROM {_READ} LIMIT {_PART_ROWS} OFFSET {start}") as result:
             while len(frame := result.fetch_df_chunk(max(CELLS // len(places) // 2048, 1))):
@@ -60,8 +64,9 @@ class ParquetRows:
                 columns |= {
                     name: np.full(len(frame), values[at], object) for name, at in places.items() if name not in read
                 }
-                typed_text = frozenset(texts if set(kinds) != {"varchar"} else ())
-                yield Chunk(columns, self.spelling, self.name, start, len(frame), typed_text=typed_text)
+                yield Chunk(
+                    columns, self.spelling, self.name, start, len(frame), categories=categories, typed_text=typed_text
+                )
                 start += len(frame)
 
     def _columns(self) -> list[tuple[str, str]]:
@@ -73,6 +78,12 @@ class ParquetRows:
                 inside += (children or 0) - bool(inside)
         with self._query(f"SELECT * FROM {_READ} LIMIT 0") as result:
             return list(zip(names, (kind.id for _, kind, *_ in result.description), strict=True))
+
+    def _categories(self) -> set[str]:
+        """The columns that were categorical when pandas wrote the file. Parquet's own types cannot say that."""
+        with self._query("SELECT value FROM parquet_kv_metadata($path) WHERE key = 'pandas'") as result:
+            columns = [column for (text,) in result.fetchall() for column in json.loads(text).get("columns", ())]
+        return {tidy(str(column.get("name"))) for column in columns if column.get("pandas_type") == "categorical"}
 
     def _partitions(self, own: Sequence[str]) -> dict[str, str]:
         pairs = (
@@ -126,23 +137,12 @@ class FrameRows:
             )
 
 
-def as_pandas(frame: nw.DataFrame) -> pd.DataFrame:
-    """A frame of any library as one of pandas. The libraries' own conversions need PyArrow."""
-    if frame.implementation.is_pandas():
-        return frame.to_native()
-    columns = {name: cells.series_cells(frame.get_column(name)) for name in frame.columns}
-    named = {name: "category" for name, dtype in frame.schema.items() if dtype in (nw.Categorical, nw.Enum)}
-    return pd.DataFrame(columns).astype(named)
-
-
-def _selected(column: str, kind: str) -> str:
-    if kind.endswith(("int", "integer", "float", "double", "decimal")):
-        return column
-    return f"to_json({column})::VARCHAR" if kind == "list" else f"{column}::VARCHAR"
-
-
 def _is_text(column: pd.Series) -> bool:
     return pd.api.types.infer_dtype(column) == "string"
+
+
+def _as_text(cell: Any) -> str:
+    return str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
 def _cells(column: pd.Series) -> np.ndarray:
@@ -151,5 +151,8 @@ def _cells(column: pd.Series) -> np.ndarray:
     if column.dtype.kind in "iuf" and not is_rounded:
         floats = np.float32 if column.dtype.kind == "f" and column.dtype.itemsize == 4 else float
         return column.to_numpy(floats, na_value=np.nan) if column.hasnans else column.to_numpy()
-    codes, values = pd.factorize(column)
+    kind = pd.api.types.infer_dtype(column) if column.dtype == object else ""
+    if kind in ("decimal", "floating", "mixed-integer-float"):
+        return column.to_numpy(float, na_value=np.nan)
+    codes, values = pd.factorize(column.map(_as_text, na_action="ignore") if kind == "mixed" else column)
     return np.array([*map(str, values), ""], object)[codes]

@@ -49,6 +49,18 @@ def as_frame(table: Any) -> nw.DataFrame | None:
     return nw.from_native(table, eager_only=True) if nw.dependencies.is_into_dataframe(table) else None
 
 
+def as_pandas(frame: nw.DataFrame) -> pd.DataFrame:
+    """A frame of any library as one of pandas. The libraries' own conversions need PyArrow."""
+    if frame.implementation.is_pandas():
+        return frame.to_native()
+    columns = {
+        name: np.fromiter(series.to_list(), object) if series.dtype.is_nested() else series_cells(series)
+        for name, series in frame.to_dict().items()
+    }
+    named = {name: "category" for name, dtype in frame.schema.items() if dtype in (nw.Categorical, nw.Enum)}
+    return pd.DataFrame(columns).astype(named)
+
+
 def as_mapping(row: Any) -> Mapping[Any, Any] | None:
     """A mapping, a named tuple or a pandas row as a mapping, or None for anything else."""
     if isinstance(row, Mapping):

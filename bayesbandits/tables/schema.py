@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bayesbandits.tables import cells
 from bayesbandits.tables.columns import Column
-from bayesbandits.tables.labels import NOWHERE, Lookup, row_order
+from bayesbandits.tables.labels import NOWHERE, Lookup, in_arm_order, is_labelled, row_order
 from bayesbandits.tables.titles import in_entry_order, titles_in
 
 # The arms' labels by position. None marks a position that needs no context.
@@ -82,10 +82,11 @@ class Schema:
     def is_many(self, context: Any, labels: Labels) -> bool:
         """Whether this is a table of several rows that are not labelled by arm, and so may be several rounds'."""
         if (frame := cells.as_frame(context)) is not None:
-            return len(frame) > 1 and row_order(context, _live(labels), "the context") is None
+            return len(frame) > 1 and not is_labelled(context, _live(labels))
         if isinstance(context, Mapping):
             columns = [context.get(column.name, "") for column in self.columns]
-            return bool(columns) and not any(map(cells.is_cell, columns)) and len(columns[0]) > 1
+            is_table = bool(columns) and not any(map(cells.is_cell, columns)) and len(columns[0]) > 1
+            return is_table and not all(is_labelled(column, _live(labels)) for column in columns)
         return type(context) in (list, tuple) and len(context) > 1 and cells.as_mapping(context[0]) is not None
 
     def encode_one(self, context: Any, labels: Labels = ()) -> Float[np.ndarray, "*arms width"]:
@@ -253,7 +254,10 @@ class Schema:
             if all(cells.is_cell(mapping.get(name)) for name in self.names):
                 raise
         # Some columns hold a cell for each arm, and the others hold one for all.
-        row = {name: mapping[name] for name in cells.require(mapping, self.names)}
+        row = {
+            name: in_arm_order(mapping[name], _live(labels), f"column {name!r}")
+            for name in cells.require(mapping, self.names)
+        }
         count = max((len(value) for value in row.values() if not cells.is_cell(value)), default=1)
         table = {name: [value] * count if cells.is_cell(value) else value for name, value in row.items()}
         return self._rows_to_arms(self._many(table, ()), labels)

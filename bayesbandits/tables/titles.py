@@ -5,15 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from bayesbandits.tables import cells
-from bayesbandits.tables.labels import NOWHERE, Lookup
+from bayesbandits.tables.labels import NOWHERE, Lookup, keys_of
 
 _POLARS_DEFAULT = re.compile(r"column_\d+")
 
 
 def titles_in(given: Any) -> tuple[str, ...]:
-    """The names in a frame, a pandas row or a named tuple, or in the first of a list or mapping of those."""
+    """The names in a frame, a pandas row, an xarray or a named tuple, or in the first of several of those."""
     kind = type(given)
     if kind is float or kind is np.ndarray:
         return ()
@@ -22,7 +23,10 @@ def titles_in(given: Any) -> tuple[str, ...]:
     if isinstance(given, Mapping):
         return titles_in(next(iter(given.values()), None))
     frame = cells.as_frame(given)
-    names = tuple(cells.as_mapping(given) or ()) if frame is None else tuple(frame.columns)
+    if isinstance(given, xr.DataArray):
+        names = tuple(keys_of(given.T) or ())
+    else:
+        names = tuple(cells.as_mapping(given) or ()) if frame is None else tuple(frame.columns)
     return names if all(isinstance(name, str) and not _POLARS_DEFAULT.fullmatch(name) for name in names) else ()
 
 

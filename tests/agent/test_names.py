@@ -53,6 +53,11 @@ def test_predict_takes_a_table_for_the_arms_only_if_they_label_it(tabular, peopl
 def test_masks_of_available_arms_are_matched_by_label(coins):
     agent, only_c = bb.Agent(coins), {"c": True, "a": False, "b": False}
     assert {agent.choose(available=form(only_c)).arm for form in (dict, pd.Series) for _ in range(20)} == {"c"}
+    assert {
+        agent.choose(available=form({"c": 1, "a": 0, "b": None})).arm for form in (dict, pd.Series) for _ in range(20)
+    } == {"c"}
+    with pytest.raises(ValueError, match="name them by the arms"):
+        agent.choose_many(1, available=pd.DataFrame({"has_c": [True], "has_b": [False], "has_a": [False]}))
     rows = {"c": [True, False] * 10, "a": [False, True] * 10, "b": [False] * 20}
     for form in (dict, pd.DataFrame, pl.DataFrame):
         assert agent.choose_many(20, available=form(rows)).arm.tolist() == ["c", "a"] * 10

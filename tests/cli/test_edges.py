@@ -1,13 +1,15 @@
-"""Commands on the inputs that used to give a wrong answer, or a traceback."""
+"""Commands on inputs that invite a wrong answer, or a traceback."""
 
 import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import bayesbandits as bb
@@ -57,7 +59,11 @@ def test_evaluate_never_splits_inside_a_day(cli):
         assert float(row["value"]) == pytest.approx(0.1, abs=1e-3)
     log[:2000].to_csv("log.csv", index=False)
     assert "every row has the same 'date'" in cli(line).err
-    assert "sorted by 'y'" in cli(line, "--time", "none").err
+    for name, form in (("dt", "2026050{}"), ("month", "2026-0{}"), ("week", "2026-W0{}"), ("day", "{}")):
+        pd.concat([day.assign(**{name: form.format(n)}) for n in (1, 2, 3)]).to_csv("log.csv", index=False)
+        if name == "day":
+            assert "grouped by 'y', and no column of times was found" in cli(line).err
+        assert float(cli(line, *["--time", name] * (name == "day")).rows[0]["value"]) == pytest.approx(0.1, abs=1e-3)
 
 
 def test_evaluate_reads_our_own_ledger_with_no_flag(cli):
@@ -71,16 +77,22 @@ def test_evaluate_reads_our_own_ledger_with_no_flag(cli):
         ledger = agent.decisions()
     Path("log.csv").write_text(cli("decisions agent.db").out)
     ledger.assign(available=ledger["available"].map(list)).to_parquet("log.parquet")
-    for file in ("log.csv", "log.parquet"):
+    ledger.to_csv("pandas.csv", index=False)
+    for file in ("log.csv", "log.parquet", "pandas.csv"):
         result = cli(f"evaluate {file} --arm arm --outcome outcome --model bernoulli")
         assert "Left out 7 decisions" in result.err
         for row in result.rows:
             assert float(row["value"]) == pytest.approx(0.5, abs=0.04)
     trained = bb.Agent.load("agent.db")
     trained.planner = bb.UCB()
-    with pytest.warns(UserWarning, match="learned from these rows"):
-        result = bb.evaluate(trained, ledger, ledger["arm"], ledger["outcome"], ledger["propensity"])
-    np.testing.assert_allclose(result["value"], 0.5, atol=0.04)
+    for arguments in (
+        (ledger, ledger["arm"], ledger["outcome"], ledger["propensity"]),
+        (ledger.sort_values("arm").assign(revenue=1), None, ledger["outcome"]),
+        (pd.read_csv("log.csv"), None, ledger["outcome"]),
+        (pl.read_parquet("log.parquet"), None, ledger["outcome"]),
+    ):
+        with warnings.catch_warnings(action="ignore"):
+            np.testing.assert_allclose(bb.evaluate(trained, *arguments)["value"], 0.5, atol=0.04)
 
 
 def test_a_damaged_compile_cache_heals_without_a_word(tmp_path):

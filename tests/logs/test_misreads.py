@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from compression import zstd
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -57,9 +58,18 @@ def test_other_columns_and_files_do_not_hide_the_doubt(read, tmp_path):
             bb.read_log(source, "arm", "y").table()
 
 
+def test_prices_as_they_are_written_in_germany(read):
+    assert read([("arm", "y"), ("a", "800,-"), ("b", "1.200,–")], ";").table()["y"].tolist() == [800, 1200]
+    for rows in ([("a", "1.299", "x"), ("b", "2.350", "x")], [("a", "800", "2.1"), ("b", "1.234", "2.2")]):
+        with pytest.raises(ValueError, match="--decimal"):
+            read([("arm", "y", "version"), *rows], ";").table()
+
+
 def test_plain_decimals_need_no_option(read):
     assert read([("arm", "y"), ("a", 1), ("a", 2.125)]).table()["y"].tolist() == [1, 2.125]
     assert read([("arm", "y"), ("a", "1.000"), ("a", "2.125")], "\t").table()["y"].tolist() == [1, 2.125]
+    typed = pd.DataFrame({"arm": "a", "y": [Decimal("1.200"), Decimal(0)]})
+    assert bb.read_log(typed, "arm", "y").table()["y"].tolist() == [1.2, 0]
 
 
 @pytest.mark.parametrize("separator", ",\t")
@@ -69,6 +79,7 @@ def test_a_stray_quotation_mark_merges_no_rows(read, separator):
         read(rows, separator).table()
     address = f'"Main Street\n12{separator} second floor{separator} left"'
     assert read([("arm", "y", "address"), ("a", 1, address), ("b", 0, "here")], separator).count == 2
+    assert read([("arm", "address", "y"), ("a", '"Main St, 12\nLeeds, UK"', 1)], separator).count == 1
 
 
 def test_a_second_header_hides_no_rows_above_it(read):
@@ -85,6 +96,9 @@ PLAYS = [("a", 3), ("b", 5)] * 20
         ([*PLAYS, ("Total", 160), ("Average", 4)], 42),
         ([*PLAYS, ("Average", 4)], 42),
         ([*PLAYS, ("Summe", 160)], 42),
+        ([*PLAYS, ("Overall average", 4)], 42),
+        ([*PLAYS, ("Total", 160), *PLAYS, ("Total", 160), ("a", 1)], 42),
+        ([("Total", 160), *PLAYS, ("Total", 160)], 2),
         ([*PLAYS, ("Yhteensä", 160)], 42),
         ([*PLAYS[::2], ("a Total", 60), *PLAYS[1::2], ("b Total", 100)], 22),
     ],
@@ -99,6 +113,10 @@ def test_a_row_of_totals_is_no_arm(read, rows, line):
 def test_arms_that_only_sound_like_totals_stay(read):
     rows = [("arm", "y"), *PLAYS, ("Colgate Total", 4), ("Average", 4), ("Average", 2), ("new", 7)]
     assert read(rows).arms == ["Average", "Colgate Total", "a", "b", "new"]
+    assert read([("arm", "y"), *[*PLAYS[:2], ("Total", 9)] * 9, ("Pro Max", 2)]).arms == ["Pro Max", "Total", "a", "b"]
+    assert read([("arm", "y", "area"), ("a", 1, "Mission"), ("a", 1, "SoMa")]).count == 2
+    agent = bb.Agent(bb.models.linear(["a", "b", "Total"]))
+    assert bb.learn_from_log(agent, read([("arm", "y"), *PLAYS, ("Total", 4)])) == 41
 
 
 def test_parquet_gives_the_files_own_column(tmp_path):
@@ -126,7 +144,7 @@ def test_no_file_of_a_folder_is_skipped_or_read_twice_in_silence(tmp_path):
 
 def test_long_numbers_named_like_ids_are_left_out(read):
     rng = np.random.default_rng(0)
-    names = ["userid", "sessionid", "shopid", "customer", "order_no", "amountpaid", "income", "maxbid"]
+    names = ["userid", "sessionid", "shopid", "customer", "Kundennummer", "amountpaid", "avg_order", "maxbid"]
     log = read([("arm", "y", *names), *[("a", 1, *rng.integers(10**6, 10**7, len(names))) for _ in range(100)]])
     assert log.left_out == dict.fromkeys(names[:5], "an id")
 
@@ -148,6 +166,14 @@ def test_numbers_that_a_frame_declares_to_be_names_are_categories(library):
     }
     assert log.context.encode_many(frame).tolist() == log.context.encode_many(log.table()).tolist()
     assert log.context.encode_many(frame).T.tolist() == [[0, 1, 2], [0, 1, 0], [0, 1, 2], [0, 1, 2]]
+
+
+def test_parquet_keeps_the_categories_of_pandas_and_lists_are_no_obstacle(tmp_path):
+    frame = pd.DataFrame({"arm": ["a", "b"], "y": [1, 0], "store": pd.Categorical([17, 3]), "tags": [["x"], ["y"]]})
+    frame.to_parquet(tmp_path / "log.parquet")
+    for source in (frame, tmp_path / "log.parquet"):
+        assert levels(bb.read_log(source, "arm", "y"))["store"] == (3, 17)
+    assert bb.read_log(pl.DataFrame({"arm": ["a"], "y": [1], "vector": np.ones((1, 3))}), "arm", "y", []).count == 1
 
 
 def test_postcodes_in_a_file_are_names_and_hours_are_numbers(read):

@@ -1,6 +1,7 @@
 """The demo and the experiments, on their quick settings."""
 
 import importlib
+import itertools
 import re
 
 import matplotlib.image
@@ -16,12 +17,27 @@ def cells_of(path):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in path.read_text().splitlines()[2:]]
 
 
-def test_the_demo_prints_regrets_and_draws_two_figures(tmp_path, capsys):
+def overlapping_labels(figure):
+    labels = [text for ax in figure.axes for text in (ax.title, ax.xaxis.label, ax.yaxis.label)] + figure.texts
+    for axis in (axis for ax in figure.axes if ax.axison for axis in (ax.xaxis, ax.yaxis)):
+        low, high = axis.get_view_interval()
+        labels += [tick.label1 for tick in axis.get_major_ticks() if low <= tick.get_loc() <= high]
+    boxes = [(text.get_text(), text.get_window_extent()) for text in labels if text.get_visible() and text.get_text()]
+    assert len(boxes) > 20
+    return [(one, other) for (one, box), (other, beside) in itertools.combinations(boxes, 2) if box.overlaps(beside)]
+
+
+def test_the_demo_prints_regrets_and_draws_two_figures(tmp_path, capsys, monkeypatch):
+    figures = []
+    monkeypatch.setattr(demo.plt, "close", figures.append)
     iris, pricing = (result.regret[..., -1].mean("run") for result in demo.run(tmp_path / "new").values())
     assert iris.max() < 80 and pricing.sel(planner="Lookahead") < pricing.sel(planner="Thompson") < 5500
     assert re.search(rf"Thompson.*{pricing.sel(planner='Thompson').item():,.0f} ±", capsys.readouterr().out)
     for name in ("regret.png", "posterior.png"):
         assert matplotlib.image.imread(tmp_path / "new" / name).std() > 0.05
+    for figure in figures:
+        figure.canvas.draw()
+    assert list(map(overlapping_labels, figures)) == [[], []]
 
 
 def test_linucb_and_lints_learn_the_linear_reward_and_not_the_quadratic():
