@@ -131,7 +131,7 @@ class SharedAccess(Access):
         """Make a freshly read agent the one in use. Closed decisions stay in the file only."""
         for own in ("seed", "seeded", "tag", "read_clock"):
             setattr(desk, own, getattr(self.desk, own))
-        desk.archive, desk.ledger.keep = self.store.status, 0
+        desk.archive, desk.ledger.keep, desk.notes.checked = self.store.status, 0, True
         self.desk, self._notes, self._tracked = desk, desk.notes.encoded(), files.tracking(desk)
         self._has_tracking = False
         self._start_journal()
@@ -192,6 +192,8 @@ class SharedAccess(Access):
         store.write_decisions(desk.ledger.columns(rows))
         for lesson in journal.lessons:
             files.write_lesson(store, *lesson)
+        if any(call[:1] == ("unage",) for call in journal.calls):
+            files.redate_lessons(store, desk.now)
         if new_roster:
             store.write("parts", "roster", files.encoded_roster(desk.roster))
         if new_notes:

@@ -13,7 +13,6 @@ from bayesbandits.agent import batches, files, identity, inputs, reports
 from bayesbandits.agent.access import Access, open_file
 from bayesbandits.agent.decision import Decision, Decisions
 from bayesbandits.agent.desk import Desk
-from bayesbandits.agent.notes import Notes
 from bayesbandits.agent.replay import replayed
 from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings, whole_number
 from bayesbandits.agent.storage import FilePath, Store
@@ -250,7 +249,6 @@ class Agent:
 
     @notes.setter
     def notes(self, notes: dict[str, Any]) -> None:
-        Notes(notes).encoded()
         self._access.desk.notes.replace(notes)
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:

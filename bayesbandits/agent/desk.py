@@ -44,7 +44,7 @@ class Desk:
         self.tag = new_tag()
         self.reseed(None)
         self.notes = Notes()
-        self.round, self.pauses, self.timeline = 0, Pauses(), Timeline(now, now)
+        self.round, self.pauses, self.timeline = 0, Pauses(), Timeline.starting(now)
         self.read_clock: Clock | None = None
         # For an agent on a file: the status of a decision that is no longer in memory.
         self.archive: Callable[[int, str], int | None] = lambda number, tag: None
@@ -277,8 +277,12 @@ class Desk:
         return timeline.now - self._window if self._expires_by_clock and timeline.sure < timeline.now else -math.inf
 
     def _is_late(self, rows: Any) -> Any:
-        is_likely = 0 < self.timeline.now - self.timeline.sure <= _UNLIKELY_PAUSE
-        return is_likely and self.ledger.time[rows] < self._doubted_deadline()
+        """Whether open decisions are past their windows. Where the clock looks wrong, they are not."""
+        timeline = self.timeline
+        if not 0 < timeline.now - timeline.sure <= _UNLIKELY_PAUSE or timeline.is_stalled:
+            return False
+        made = self.ledger.time[rows]
+        return (made < self._doubted_deadline()) & (made != timeline.stalled)
 
     @contextlib.contextmanager
     def _due_rows_supposed(self, deciding: bool) -> Iterator[None]:

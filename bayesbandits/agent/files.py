@@ -30,6 +30,7 @@ from bayesbandits.planners.protocol import Planner
 
 _PARTS = ("setup", "roster", "learner", "notes", "tracking")
 LESSONS_AT_ONCE = 20_000
+_LESSONS_REDATED = 10_000
 _BLANK = Head("", "", 0, False, 0, 0, 0, 0, 0, 0)
 
 
@@ -157,6 +158,15 @@ def write_lesson(store: Store, arms: Arms, rows: Rows, when: np.ndarray) -> None
         store.write("lessons", None, encode({"arms": labels, "table": table}))
 
 
+def redate_lessons(store: Store, now: float) -> None:
+    """Date the latest rows of the log to this time, if a wrong clock has put them after it."""
+    for sequence, encoded in store.latest_lessons(_LESSONS_REDATED):
+        lesson = decode(encoded)
+        if (when := lesson["table"][:, 2]).max() > now:
+            np.minimum(when, now, out=when)
+            store.write("lessons", sequence, encode(lesson))
+
+
 def encoded_roster(roster: Roster) -> Encoded:
     """A roster as a file holds it."""
     return encode((roster.known, roster.retired, roster.original))
@@ -204,4 +214,4 @@ def _implied_tracking(head: Head, decisions: Columns) -> dict[str, Any]:
     rounds = np.append(decisions["round"], head.round + 1)
     logged = np.diff(rounds - np.append(decisions["number"], head.made))
     pauses = [(after, length) for after, length in zip(rounds.tolist(), logged.tolist(), strict=False) if length]
-    return {"clock": {}, "pauses": pauses, "titles": ()}
+    return {"clock": Timeline.starting(head.now).to_data(), "pauses": pauses, "titles": ()}

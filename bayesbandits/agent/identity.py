@@ -12,6 +12,7 @@ from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode, fie
 from bayesbandits.agent.roster import Roster
 from bayesbandits.arms import Arms
 from bayesbandits.models.base import FIRST_EDITION, BaseModel
+from bayesbandits.models.fingerprint import FAR
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.tables import cells
 
@@ -148,7 +149,7 @@ def _difference(stored: Any, found: Any) -> list[str]:
     )
     if isinstance(stored, dict) and isinstance(found, dict):
         for key in {**stored, **found}:
-            if below := _difference(stored.get(key, ()), found.get(key, ())):
+            if below := (_far_difference if key == FAR else _difference)(stored.get(key, ()), found.get(key, ())):
                 return [str(key), *below]
         return []
     if isinstance(stored, list | tuple) and isinstance(found, list | tuple) and len(stored) == len(found):
@@ -157,3 +158,9 @@ def _difference(stored: Any, found: Any) -> list[str]:
         same = math.isclose(stored, found, rel_tol=1e-7, abs_tol=1e-10) or (math.isnan(stored) and math.isnan(found))
         return [] if same else [""]
     return [] if stored == found else [""]
+
+
+def _far_difference(stored: Any, found: Any) -> list[str]:
+    """The same for numbers that may be ill-conditioned, of which any that has overflowed is None."""
+    pairs = [pair for pair in zip(stored, found, strict=False) if None not in pair]
+    return [""] * (not all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-6) for pair in pairs))

@@ -6,10 +6,14 @@ from bayesbandits.agent.encoding import Encoded, encode
 
 
 class Notes(dict[str, Any]):
-    """A dict that refuses an entry which a file cannot hold, at the line that sets it."""
+    """A dict that can refuse an entry which a file cannot hold, at the line that sets it."""
+
+    # True for an agent that lives in a file. One in memory may never be saved.
+    checked = False
 
     def __setitem__(self, key: str, value: Any) -> None:
-        encode({key: value})
+        if self.checked:
+            encode({key: value})
         super().__setitem__(key, value)
 
     def encoded(self) -> Encoded:
@@ -19,5 +23,7 @@ class Notes(dict[str, Any]):
     def replace(self, entries: dict[str, Any]) -> None:
         """Hold these entries in place of all others."""
         entries = dict(entries)
+        if self.checked:
+            encode(entries)
         self.clear()
         self.update(entries)

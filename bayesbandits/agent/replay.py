@@ -70,9 +70,12 @@ def replayed(store: Store, contents: files.Contents, model: BaseModel | None, pl
 
 
 def _with_past_numbers(store: Store, model: BaseModel, roster: Roster) -> tuple[BaseModel, Roster]:
-    """Give a model with per-arm sites a retired arm for each logged number, such as a price, that is off its list."""
+    """Give a model with per-arm sites a retired arm for each logged number, such as a price, that is off its list.
+
+    They come last, so a model in which the arms' order matters cannot take them.
+    """
     known = roster.known
-    if model.any_number or not known.numeric or known.feature_names:
+    if model.any_number or not known.numeric or known.feature_names or not model.interchangeable_arms:
         return model, roster
     logged = {arm for lesson in map(decode, store.lessons()) for arm in lesson["arms"]}
     past = sorted(logged - set(known.labels))
@@ -83,5 +86,5 @@ def _with_past_numbers(store: Store, model: BaseModel, roster: Roster) -> tuple[
         known = known.with_arm(len(known), label, payoff=0 if known.has_payoff else None)
     try:
         return model.with_arms(known), Roster(known, (*roster.retired, *range(len(roster.known), len(known))), False)
-    except ValueError:  # The function is written for this many arms, or the belief would be too large.
+    except ValueError:  # The function is written for fewer arms, or the belief would be too large.
         return model, roster

@@ -177,6 +177,11 @@ class Store:
         rows = self._db.execute("SELECT text, arrays, checksum FROM lessons ORDER BY sequence")
         return (self._checked(*row) for row in rows)
 
+    def latest_lessons(self, count: int) -> list[tuple[int, Encoded]]:
+        """The last batches of rows that were learned, each with its place in the sequence."""
+        rows = self._db.execute("SELECT * FROM lessons ORDER BY sequence DESC LIMIT ?", [count])
+        return [(sequence, self._checked(*row)) for sequence, *row in rows]
+
     def write(self, table: str, key: str | int | None, encoded: Encoded) -> None:
         """Store a part by its name, a change by its revision, or the next lesson."""
         self._db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?, ?)", (key, *encoded, _checksum(*encoded)))

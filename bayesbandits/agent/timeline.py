@@ -28,7 +28,7 @@ class Timeline:
     """The time, from readings of which any one may be wrong.
 
     A jump ahead moves `now` at once and `sure` only when it is confirmed, so what cannot be undone waits for `sure`.
-    A jump back moves neither until it is confirmed, unless it only takes back a jump ahead that was in doubt.
+    A jump back moves neither until it is confirmed, unless it takes back the whole of a jump ahead that is in doubt.
     """
 
     now: float
@@ -36,11 +36,24 @@ class Timeline:
     # The first reading after a jump that is in doubt, and the number of readings since.
     doubted: float | None = None
     readings: int = 0
-    # The longest jump ahead, which is the one that a wrong clock would have made, and the time before it.
+    # The longest jump ahead, which is the one that a wrong clock would have made, and the time before it. Until a
+    # second reading agrees with the very first, that may itself be such a jump, from any time.
     longest_jump: float = 0.0
-    before_longest: float = math.inf
-    # What is added to a clock that has gone back further than that, so that time runs on from where it was.
+    before_longest: float = -math.inf
+    # What is added to a clock that has gone back without such a jump, so that time runs on from where it was.
     offset: float = 0.0
+    # The time that last stood still for a jump back. Decisions that were dated to it may be younger.
+    stalled: float | None = None
+
+    @classmethod
+    def starting(cls, reading: float) -> Timeline:
+        """The time after one reading."""
+        return cls(reading, reading, reading)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether a jump back is in doubt."""
+        return self.doubted is not None and self.stalled == self.now and self.doubted < self.now - _JUMP_SECONDS
 
     def read(self, reading: float) -> bool:
         """Take a reading. Returns whether `now` has gone back."""
@@ -54,8 +67,8 @@ class Timeline:
             self.sure, self.doubted, self.readings = self.now, reading, 0
             if step > self.longest_jump:
                 self.longest_jump, self.before_longest = step, self.now
-        elif self.doubted is not None and self._is_confirmed(reading):
-            self.doubted = None
+        elif self.doubted is not None and (not self.longest_jump or self._has_lasted(reading)):
+            self.confirm()
         if step > 0:
             self.now = reading
         if self.doubted is None:
@@ -63,33 +76,38 @@ class Timeline:
         return False
 
     def confirm(self) -> None:
-        """Believe the latest reading."""
+        """Believe the present time."""
         self.sure, self.doubted = self.now, None
+        self.before_longest = self.before_longest if self.longest_jump else math.inf
 
     def to_data(self) -> dict[str, float | None]:
         """The fields other than `now`, in a form that stays the same while the clock runs steadily."""
-        return {
-            name: value for name, value in vars(self).items() if name != "now" and (name != "sure" or value < self.now)
-        }
+        data = {name: value for name, value in vars(self).items() if name not in ("now", "sure")}
+        return data | ({"sure": self.sure} if self.sure < self.now else {})
 
     def _read_earlier(self, reading: float) -> bool:
-        if self.sure < self.now and reading >= self.sure - _JUMP_SECONDS:
+        in_doubt = self.sure < self.now and reading >= self.sure - _JUMP_SECONDS
+        if not (in_doubt and self._undoes(reading, self.now - self.sure)):
+            if not self.is_stalled or reading < (self.doubted or 0) - _JUMP_SECONDS:
+                self.doubted, self.readings, self.stalled = reading, 0, self.now
+                return False
+            if not self._has_lasted(reading):
+                return False
+        if in_doubt:
             reading = max(reading, self.sure)
-        elif self.doubted is None or self.doubted >= self.now - _JUMP_SECONDS or reading < self.doubted - _JUMP_SECONDS:
-            self.doubted, self.readings = reading, 0
-            return False
-        elif not self._is_confirmed(reading):
-            return False
-        elif reading < self.before_longest - _JUMP_SECONDS:
+        elif reading < self.before_longest - _JUMP_SECONDS or not self._undoes(reading, self.longest_jump):
             self.offset, reading = self.offset + self.now - reading, self.now
         went_back, self.now = reading < self.now, reading
         self.confirm()
         return went_back
 
-    def _is_confirmed(self, reading: float) -> bool:
-        assert self.doubted is not None
+    def _undoes(self, reading: float, jump: float) -> bool:
+        """Whether the step back to this reading is about as long as a jump ahead was."""
+        return self.now - reading >= 0.9 * jump - _JUMP_SECONDS
+
+    def _has_lasted(self, reading: float) -> bool:
         self.readings += 1
-        return reading >= self.doubted + _JUMP_SECONDS or self.readings >= _CONFIRMING_READINGS
+        return reading >= (self.doubted or 0) + _JUMP_SECONDS or self.readings >= _CONFIRMING_READINGS
 
 
 class Pauses:

@@ -20,9 +20,10 @@ from bayesbandits.beliefs.parametric import Parametric
 from bayesbandits.beliefs.structure import Form, Play
 from bayesbandits.models import densities
 from bayesbandits.models.analysis import Local, Split, has_normal_prior, localise, structure_of
-from bayesbandits.models.base import EDITION
+from bayesbandits.models.base import EDITION, FIRST_EDITION
 from bayesbandits.models.forms import Forms, power_of
 from bayesbandits.models.joint import Joint
+from bayesbandits.models.overruns import refuse_overruns
 from bayesbandits.models.recorder import UNSEEN_SLOTS
 from bayesbandits.models.roles import find_hypers
 from bayesbandits.numerics import in_float64
@@ -176,6 +177,8 @@ def _keep(engine: Engine) -> Engine:
 def _with_unseen_levels(function: Callable[..., Any], schema: Schema, arms: Arms, edition: int) -> Joint:
     """The joint with slots for unseen levels, unless the function's meaning would change with its plates' sizes."""
     plain = Joint(function, schema, arms, widen=False, edition=edition)
+    if edition > FIRST_EDITION:
+        refuse_overruns(plain, arms)
     columns = {column.name for column in schema.columns if column.levels}
     if not any(plate in columns for site in plain.sites.values() for plate in site.plates.values()):
         return plain

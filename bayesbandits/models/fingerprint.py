@@ -12,36 +12,52 @@ from bayesbandits.models.base import FIRST_EDITION
 from bayesbandits.models.engine import Engine
 from bayesbandits.tables import Schema
 
-_FEWEST_CONTEXTS = 8
+# Contexts with their levels and empty cells mixed, beside those that go through each column's levels.
+_MIXED = 48
 # Every arm is probed in every context up to this many plays. Past it, each arm and context is still probed.
 _MOST_PLAYS = 4096
 # More numbers than this are stored as sums.
 _MOST_STORED = 2048
+# The key of the rewards far from the usual, where thresholds and caps lie. Rounding is coarse there.
+FAR = "far rewards"
 
 
-def fingerprint(engine: Engine, arms: np.ndarray) -> list[float]:
+def fingerprint(engine: Engine, arms: np.ndarray, is_custom: bool) -> dict[str, list[float | None]]:
     """The priors, rewards and likelihoods at two points of the parameters, for every arm and every level."""
     schema = engine.joint.schema
-    is_first = engine.joint.edition == FIRST_EDITION
-    contexts, positions = (_first_plays if is_first else _plays)(schema, len(arms))
-    numbers = np.asarray(_probe(engine, arms, contexts, positions))
-    if is_first:
-        return np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist()
+    if engine.joint.edition == FIRST_EDITION:
+        numbers = np.asarray(_probe(engine, arms, *_first_plays(schema, len(arms))))
+        return {"densities": np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist()}
     # Squashed, so that no huge number hides its neighbours in a sum.
-    numbers = np.nan_to_num(np.arcsinh(numbers), True, -1.5, 2.5, -2.5)
+    numbers = np.nan_to_num(np.arcsinh(_probe(engine, arms, *_plays(schema, len(arms)))), True, -1.5, 2.5, -2.5)
     places = np.arange(len(numbers))
-    return np.bincount(places % _MOST_STORED, numbers * (2 + np.sin(places))).tolist()
+    found = {"densities": np.bincount(places % _MOST_STORED, numbers * (2 + np.sin(places))).tolist()}
+    if is_custom:
+        reach = 10.0 ** (np.arange(_MIXED) % 6 * 0.8)[:, None]
+        far = _far_rewards(engine, arms, _contexts(schema, reach), np.arange(_MIXED) % len(arms))
+        found[FAR] = [number if abs(number) < 1e12 else None for number in np.ravel(far).tolist()]
+    return found
+
+
+def _contexts(schema: Schema, reach: np.ndarray) -> np.ndarray:
+    """A context for each row of `reach`, with its numbers up to that many sds from their means."""
+    # A fixed scramble, since NumPy's random streams may change with its version.
+    shares = (np.arange(1, len(reach) * schema.width + 1) ** 3 % 1009 / 1009).reshape(len(reach), schema.width)
+    contexts = reach * (2 * shares - 1)
+    for at, column in enumerate(schema.columns):
+        numbers = np.where(shares[:, at] < 0.1, np.nan, column.mean + column.sd * contexts[:, at])
+        contexts[:, at] = np.floor(shares[:, at] * len(column.levels)) if column.levels else numbers
+    return contexts
 
 
 def _plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
-    count = max([_FEWEST_CONTEXTS, *(len(column.levels or ()) for column in schema.columns)]) if schema.width else 1
-    waves = 2 * np.cos(1 + np.arange(count * schema.width) ** 2).reshape(count, schema.width)
-    for at, column in enumerate(schema.columns):
-        waves[:, at] = (
-            np.arange(count) % len(column.levels) if column.levels else column.mean + column.sd * waves[:, at]
-        )
+    levels = [len(column.levels or ()) for column in schema.columns]
+    contexts = _contexts(schema, np.full((max(levels, default=0) + _MIXED if schema.width else 1, 1), 2.0))
+    for at in np.flatnonzero(levels):
+        contexts[: levels[at], at] = np.arange(levels[at])
+    count = len(contexts)
     plays = np.arange(max(min(arms * count, _MOST_PLAYS), arms, count))
-    return waves[(plays // arms if len(plays) == arms * count else plays % count)], plays % arms
+    return contexts[plays // arms if len(plays) == arms * count else plays % count], plays % arms
 
 
 def _first_plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
@@ -81,3 +97,14 @@ def _probe(engine: Engine, arms: Array, contexts: Array, positions: Array) -> Ar
         return jnp.concatenate([jnp.ravel(part) for part in parts])
 
     return jax.vmap(at_point)(jnp.array([1.0, 2.0])).ravel()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _far_rewards(engine: Engine, arms: Array, contexts: Array, positions: Array) -> Array:
+    joint = engine.joint
+
+    def one(shift: Array, context: Array, position: Array) -> Array:
+        values = joint.constrain(jax.tree.map(lambda at: at + shift, joint.start()))
+        return joint.play(values, Play(context, position, arms[position]))[1]
+
+    return jax.vmap(jax.vmap(one, (None, 0, 0)), (0, None, None))(jnp.array([-3.0, 0.1, 3.0]), contexts, positions)

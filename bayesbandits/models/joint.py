@@ -13,7 +13,7 @@ from bayesbandits.arms import Arms
 from bayesbandits.beliefs.structure import Play
 from bayesbandits.models import densities
 from bayesbandits.models.base import FIRST_EDITION
-from bayesbandits.models.lookups import looking_up_first, shortest_lookup
+from bayesbandits.models.lookups import looking_up_first
 from bayesbandits.models.program import Program, steady_power
 from bayesbandits.models.recorder import OUTCOME
 from bayesbandits.models.tracing import REWARD, Inputs, Statements, Values, trace
@@ -102,16 +102,27 @@ class Joint:
         )
 
     def closed_range(self, play: Play) -> densities.Range:
-        """The same, with each bound counted in if the density is finite there.
+        """The same, with each bound counted in if the density is finite there and has its true slope.
 
-        A support does not tell: NumPyro's Beta includes 0 and 1, where its density is zero or infinite.
+        A support does not tell: NumPyro's Beta includes 0 and 1, where its density is zero, infinite or flat.
         """
         possible = self.outcome_range(play)
         # Off the prior's centre, where a shape of exactly 1 would be finite by chance.
-        law = self.play(self.constrain(jax.tree.map(lambda at: at + 0.0123, self.start())), play)[0]
-        if law.support.is_discrete:
+        start = self.start()
+
+        def law(shift: Array | float) -> dist.Distribution:
+            return self.play(self.constrain(jax.tree.map(lambda at: at + 0.0123 + shift, start)), play)[0]
+
+        def can_learn(bound: Array) -> Array:
+            def density(shift: Array | float) -> Array:
+                return law(shift).log_prob(bound.astype(float)).reshape(())
+
+            slope = jax.jvp(density, (0.0,), (1.0,))[1]
+            return jnp.isclose(slope, (density(1e-6) - density(-1e-6)) / 2e-6, 1e-2, 1e-4)
+
+        if law(0.0).support.is_discrete:
             return possible
-        has_lower, has_upper = (jnp.isfinite(law.log_prob(bound.astype(float))).reshape(()) for bound in possible[:2])
+        has_lower, has_upper = map(can_learn, possible[:2])
         return possible._replace(has_lower=has_lower, has_upper=has_upper)
 
     def run(self, program: Program, values: Values, inputs: Inputs, played: Any, others: Any = None) -> Any:
@@ -208,12 +219,6 @@ class Joint:
             raise ValueError(
                 f"the scale or mask of site {OUTCOME!r} depends on a latent site, so it is no likelihood; compute it "
                 "from the context and the arm, or learn the outcome's noise in its place"
-            )
-        entries = shortest_lookup(self.program, self.program.inputs[1].position)
-        if entries < self.n_arms and self.edition > FIRST_EDITION:
-            raise ValueError(
-                f"the model's function looks the arm up in an array of {entries}, but there are {self.n_arms} arms; "
-                "give that array an entry for every arm"
             )
         for name, statement in (self.stated.priors | self.stated.factors).items():
             if self._reads_outcome(statement):

@@ -4,7 +4,6 @@
 proves that a play depends on the played arm's parameters alone, and its cost is free of the number of arms.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -81,20 +80,6 @@ def looking_up_first(
         return None
 
     return apply
-
-
-def shortest_lookup(program: Program, position: Var) -> float:
-    """The length of the shortest array that the position indexes. Past its end, JAX gives the last entry in silence."""
-    lengths = []
-    for equation in program.equations:
-        operand, *indices = equation.invars or equation.outvars
-        if equation.primitive.name == "dynamic_slice":
-            lengths += [
-                operand.aval.shape[at] for at, index in enumerate(indices) if program.original(index) is position
-            ]
-        elif equation.primitive.name == "gather" and program.original(indices[0]) is position:
-            lengths.append(operand.aval.shape[equation.params["dimension_numbers"].start_index_map[0]])
-    return min(lengths, default=math.inf)
 
 
 def _sliced(value: Any, picks: Picks, read: Read) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -200,18 +201,24 @@ class Model(BaseModel):
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
         possible = self._fixed_range
         if possible is None:
+            # The range of a row that is not learned would rest on a stand-in, such as a mean number of trials.
+            if np.isnan(context[list(self.needed_columns)]).any() and math.isfinite(outcome):
+                return None
             found = self._range_at(Rows(context[None], *np.array([[arm], [value], [0], [1]])))
             possible = densities.Range(*(np.asarray(part).item() for part in found))
         return None if possible.holds(float(outcome)) else f"must be {possible}"
 
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
         with np.errstate(invalid="ignore"):
-            return (self._fixed_range or self._range_at(rows)).holds(np.asarray(rows.outcome))
+            if self._fixed_range:
+                return self._fixed_range.holds(np.asarray(rows.outcome))
+            is_skipped = np.isnan(rows.context[:, list(self.needed_columns)]).any(1) & np.isfinite(rows.outcome)
+            return self._range_at(rows).holds(np.asarray(rows.outcome)) | is_skipped
 
     @in_float64
     def fingerprint(self) -> dict[str, Any]:
         sites = {name: list(site.shape) for name, site in self.sites.items() if site.latent}
-        return {"sites": sites, "densities": fingerprint(self._engine, self.arms.table)}
+        return {"sites": sites} | fingerprint(self._engine, self.arms.table, is_custom=self.recipe is None)
 
     def __repr__(self) -> str:
         joint, live = self._engine.joint, [label for label in self.arms.labels if label is not None]

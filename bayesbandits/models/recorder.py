@@ -56,8 +56,18 @@ class Recorder(numpyro.primitives.Messenger):
             self._plate(name, msg)
         elif kind == "control_flow":
             msg["kwargs"]["substitute_stack"].append(("substitute", _refuse_inside_control_flow))
-        elif kind in ("param", "mutable", "prng_key"):
-            raise ValueError(f"site {name!r} is a numpyro.{kind}; give it a prior with numpyro.sample instead")
+        elif kind == "prng_key":
+            raise ValueError(
+                "the model's function draws random numbers of its own, by numpyro.prng_key or under handlers.block; "
+                "state every unknown with numpyro.sample, where it can be learned"
+            )
+        elif kind in ("param", "mutable") and msg["value"] is None:
+            fix = (
+                "pass LocScaleReparam(centered=0)"
+                if name.endswith("_centered")
+                else "give it a prior with numpyro.sample"
+            )
+            raise ValueError(f"site {name!r} is a numpyro.{kind}; {fix} instead")
         elif kind not in ("sample", "deterministic"):
             return
         elif name in self.sites or name in self.factors or (name == OUTCOME and self.outcome):

@@ -1,6 +1,7 @@
 """The one place where a user's NumPyro function is run: once, on abstract values, to get a program."""
 
 import annotationlib
+import copy
 import inspect
 import threading
 import traceback
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
 
@@ -33,7 +35,7 @@ class TableRow(dict[Any, Any]):
     """A context from a table: each column's number, by name or by position.
 
     Attributes:
-        empty: for each number column, whether its cell was empty. The number is then the example's mean.
+        empty: for each column, whether its cell was empty. A number is then the example's mean.
         raw: the whole encoded row.
     """
 
@@ -165,7 +167,13 @@ def _context(schema: Schema, inputs: Inputs) -> Any:
     numbers, empty, codes = schema.filled(inputs.context), jnp.isnan(inputs.context), iter(inputs.categories)
     columns = list(enumerate(schema.columns))
     context = TableRow((column.name, next(codes) if column.levels else numbers[at]) for at, column in columns)
-    context.empty = {column.name: empty[at] for at, column in columns if column.levels is None}
+    context.empty = TableRow(
+        (
+            column.name,
+            column.has_empty & (context[column.name] == len(column.levels) - 1) if column.levels else empty[at],
+        )
+        for at, column in columns
+    )
     context.raw = inputs.context
     return context
 
@@ -186,12 +194,26 @@ def _call(function: Callable[..., Any], context: Any, arms: Arms, inputs: Inputs
             f"the model's function cannot be called ({error}); it takes (context, arm), and may also name "
             "position, n_arms and features"
         ) from None
-    function(*call.args, **call.kwargs)
+    _unseeded(function)(*call.args, **call.kwargs)
+
+
+def _unseeded(function: Any) -> Any:
+    """The function without any `handlers.seed` around it. Nothing is drawn, and that would keep a traced key."""
+    if not isinstance(function, numpyro.primitives.Messenger):
+        return function
+    if isinstance(function, numpyro.handlers.seed):
+        return _unseeded(function.fn)
+    function = copy.copy(function)
+    function.fn = _unseeded(function.fn)
+    return function
 
 
 def _scalar_outcome(law: Any) -> dist.Distribution:
     if law is None:
-        raise ValueError(f"the model has no site {OUTCOME!r}; end it with numpyro.sample({OUTCOME!r}, distribution)")
+        raise ValueError(
+            f"the model has no site {OUTCOME!r}; end it with numpyro.sample({OUTCOME!r}, distribution), "
+            "outside any handlers.scope and without obs_mask"
+        )
     if np.prod(law.shape()) != 1:
         raise ValueError(
             f"site {OUTCOME!r} has shape {law.shape()}, but it is one outcome of one arm; take it out of any plate, "

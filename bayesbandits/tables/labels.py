@@ -115,8 +115,9 @@ def row_order(table: Any, labels: Sequence[Any], what: str, among_more: bool = F
     if shared < len(labels) and set(keys) == counting:
         return None
     raise ValueError(
-        f"the index of {what} is {cells.listed(keys)}, which may count its rows or name the arms {cells.listed(labels)}; "
-        "pass it through .rename_axis('arm') if those are labels, or .set_axis(arms) if its rows are in the arms' order"
+        f"the index of {what} is {cells.listed(keys)}, which may count its rows or name the arms "
+        f"{cells.listed(labels)}; pass it through .rename_axis('arm') if those are labels, or .set_axis(arms) if its "
+        "rows are in the arms' order"
     )
 
 

@@ -315,6 +315,28 @@ def test_a_change_to_any_one_arm_or_level_is_noticed(change, path):
         bb.Agent.load(path, build(change))
 
 
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda context, mean, changed: jnp.minimum(context["spend"], 50 if changed else 100),
+        lambda context, mean, changed: jnp.minimum(jnp.exp(mean), 5 if changed else 50),
+        lambda context, mean, changed: changed * context.empty["spend"],
+        lambda context, mean, changed: changed * (context["device"] == 1) * (context["day"] == 0),
+    ],
+)
+def test_a_changed_cap_or_a_change_to_rare_rows_is_noticed(term, path):
+    def build(changed):
+        def model(context, arm):
+            mean = numpyro.sample("mean", dist.Normal(0.0, 1.0))
+            numpyro.sample("y", dist.Normal(mean + term(context, mean, changed), 1.0))
+
+        return bb.Model(model, 2, {"spend": [10, 20, 30], "device": list("abc"), "day": list("xyz")})
+
+    bb.Agent(build(False)).save(path)
+    with pytest.raises(ValueError, match="has changed"):
+        bb.Agent.load(path, build(True))
+
+
 def test_a_replay_learns_the_prices_that_are_off_the_list(demand, path):
     prices, contexts = np.r_[60, np.linspace(61.1, 79.1, 99)], np.zeros((100, 1))
     agent = bb.Agent(demand)

@@ -107,6 +107,50 @@ def test_windows_close_and_weights_return_after_a_clock_was_wrong_for_a_while(co
     assert agent.history.rows.weight[:1000] == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize("wrong_call", ["after", "deciding"])
+def test_a_reading_that_is_behind_does_not_take_back_a_real_pause(coins, agents, wrong_call):
+    agent = agents(coins, clock=(clock := Clock()), **BY_CLOCK)
+    agent().choose()
+    clock.now += 8 * 3600
+    if wrong_call == "after":
+        pending = agent().choose()
+        clock.error = -3600
+        agent().choose()
+    else:
+        clock.error = -YEAR
+        pending = agent().choose()
+    clock.error, clock.now = 0, clock.now + 5
+    agent().observe(pending.id, 1)
+    assert agent().decisions()["outcome"][1] == 1
+
+
+def test_a_clock_that_is_behind_for_a_while_forgets_nothing_even_after_a_real_pause(coins):
+    agent = bb.Agent(coins, clock=(clock := Clock()), **BY_CLOCK)
+    clock.now += 14 * DAY
+    agent.update(None, ["a"] * 1000, [1] * 1000)
+    for clock.error in (0, -10 * DAY, 0):
+        for _ in range(40):
+            clock.now += 10
+            agent.predict()
+    assert agent.history.rows.weight.sum() == pytest.approx(1000, rel=0.01)
+
+
+def test_a_wrong_first_reading_leaves_no_date_in_the_future(coins, tmp_path):
+    (clock := Clock()).error = YEAR
+    with bb.Agent.open(tmp_path / "agent.db", coins, clock=clock, **BY_CLOCK) as agent:
+        clock.error = 0
+        agent.update(None, ["a"] * 1000, [1] * 1000)
+        for _ in range(3):
+            clock.now += MINUTE
+            agent.choose()
+        assert agent.decisions()["time"].max().timestamp() == clock.now
+        clock.now += 7 * DAY
+        agent.choose()
+    for replay in (False, True):
+        loaded = bb.Agent.load(tmp_path / "agent.db", replay=replay, clock=clock)
+        assert_allclose(loaded.history.rows.weight[:1000], 0.5, rtol=1e-3)
+
+
 def test_a_real_pause_counts_from_the_first_call_after_it(coins, agents):
     """As for a job that runs once a day, whose decisions must rest on yesterday's outcomes."""
     agent = agents(coins, bb.Gittins(horizon=1000), clock=(clock := Clock()), **BY_CLOCK)

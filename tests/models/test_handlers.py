@@ -206,9 +206,10 @@ def test_an_outcome_on_a_closed_bound_is_learned(law, density):
         (lambda mean: dist.LogNormal(mean, 1.0), 0),
         (lambda mean: dist.Gamma(jnp.exp(mean), 1.0), 0),
         (lambda mean: dist.Beta(jnp.exp(mean), 2.0), 1),
+        (lambda mean: dist.Beta(1.0, jnp.exp(mean)), 0),
     ],
 )
-def test_a_bound_without_a_density_stays_out(law, bound):
+def test_a_bound_without_a_usable_density_stays_out(law, bound):
     with pytest.raises(ValueError, match="must be a finite number above 0"):
         mean_with(lambda mean, _: numpyro.sample("y", law(mean))).update(None, [0], [bound])
 
@@ -292,3 +293,34 @@ def test_an_array_over_a_column_gives_an_empty_category_its_mean():
 
     agent = mean_with(outcome, context={"shop": ["p", "q", None]})
     assert_allclose([posterior(agent, {"shop": shop})[0] for shop in ("p", "q", None, "new")], [10, 20, 15, 15])
+
+
+@pytest.mark.parametrize(
+    ("effect", "is_fine"),
+    [
+        (lambda effects, context, arm: jnp.where(arm < 2, effects[arm], 0), True),
+        (lambda effects, context, arm: (arm < 2) * effects[arm], True),
+        (lambda effects, context, arm: jnp.where(arm == 0, 0, effects[arm - 1]), True),
+        (lambda effects, context, arm: effects[context["hour"].astype(int) // 12], True),
+        (lambda effects, context, arm: effects[arm], False),
+        (lambda effects, context, arm: jnp.where(arm == 0, 0, effects[arm + 1 - 1]), False),
+        (lambda effects, context, arm: effects[context["shop"]], False),
+    ],
+)
+def test_a_lookup_past_an_arrays_end_is_refused_if_it_counts(effect, is_fine):
+    def model(context, arm):
+        effects = numpyro.sample("effects", dist.Normal(0.0, 1.0).expand([2]))
+        numpyro.sample("y", dist.Normal(effect(effects, context, arm), 1.0))
+
+    with contextlib.nullcontext() if is_fine else pytest.raises(ValueError, match="past the end of an array of 2"):
+        assert len(bb.Model(handlers.seed(model, 0), 3, {"shop": list("pqr"), "hour": [0, 12, 23]}).arms) == 3
+
+
+def test_a_row_without_its_number_of_trials_is_skipped_and_not_refused():
+    def outcome(mean, context):
+        numpyro.sample("y", dist.Binomial(context["n"].astype(int), logits=mean))
+
+    agent = mean_with(outcome, context={"n": [10, 20]})
+    with pytest.warns(UserWarning, match="empty 'n'"):
+        agent.update({"n": [10, None]}, [0, 0], [5, 18])
+    assert posterior(agent, {"n": 10})[0] == pytest.approx(5)
