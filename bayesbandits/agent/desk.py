@@ -128,8 +128,8 @@ class Desk:
     def tick(self, upcoming: int = 0) -> None:
         """Read the clock, and close the windows that end by now or by the last of the upcoming rounds."""
         ledger, timeline = self.ledger, self.timeline
-        if timeline.read(time.time() if self.read_clock is None else seconds(self.read_clock())):
-            ledger.restamp(timeline.now)
+        if correction := timeline.read(time.time() if self.read_clock is None else seconds(self.read_clock())):
+            ledger.redate(*correction)
             if self._forgets_by_clock and self.learner.aged_to > timeline.now:
                 self.learner.unage(timeline.now)
         if self._forgets:

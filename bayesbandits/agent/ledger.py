@@ -118,10 +118,10 @@ class Ledger:
         if self.changed is not None:
             self.changed.update(np.atleast_1d(self.number[rows]).tolist())
 
-    def restamp(self, now: float) -> None:
-        """Date the decisions that a wrong clock put in the future to this time."""
-        rows = np.flatnonzero(self.time[: self.size] > now)
-        self.time[rows] = now
+    def redate(self, since: float, to: float) -> None:
+        """Correct the time of the decisions that a wrong clock has dated `since` or later."""
+        rows = np.flatnonzero(self.time[: self.size] >= since)
+        self.time[rows] = to
         if self.changed is not None:
             self.changed.update(self.number[rows].tolist())
 

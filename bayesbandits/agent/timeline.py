@@ -6,7 +6,7 @@ import datetime
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 type Clock = Callable[[], float | datetime.datetime]
 
@@ -21,6 +21,13 @@ def seconds(reading: Any) -> float:
     if not (isinstance(reading, numbers.Real) and abs(float(reading)) < 1e11):
         raise ValueError(f"the clock gave {reading!r:.60}; have it return seconds since 1970, or a datetime")
     return float(reading)
+
+
+class Correction(NamedTuple):
+    """Decisions that are dated `since` or later belong at the time `to`."""
+
+    since: float
+    to: float
 
 
 @dataclasses.dataclass
@@ -44,6 +51,8 @@ class Timeline:
     offset: float = 0.0
     # The time that last stood still for a jump back. Decisions that were dated to it may be younger.
     stalled: float | None = None
+    # The time that the latest reading took back. If the next one returns to it, the latest was the wrong one.
+    retracted: float | None = None
 
     @classmethod
     def starting(cls, reading: float) -> Timeline:
@@ -55,15 +64,17 @@ class Timeline:
         """Whether a jump back is in doubt."""
         return self.doubted is not None and self.stalled == self.now and self.doubted < self.now - _JUMP_SECONDS
 
-    def read(self, reading: float) -> bool:
-        """Take a reading. Returns whether `now` has gone back."""
+    def read(self, reading: float) -> Correction | None:
+        """Take a reading. Returns what it shows to be wrong with the dates of earlier decisions."""
         if self.offset:
             self.offset = 0.0 if reading >= self.now - _JUMP_SECONDS else self.offset
             reading += self.offset
-        step = reading - self.now
+        step, correction, retracted, self.retracted = reading - self.now, None, self.retracted, None
         if step < -_JUMP_SECONDS:
-            return self._read_earlier(reading)
+            return Correction(self.now, self.now) if self._goes_back(reading) else None
         if step > _JUMP_SECONDS:
+            if retracted is not None and -_JUMP_SECONDS <= reading - retracted <= retracted - self.now:
+                correction = Correction(self.now, min(retracted, reading))
             self.sure, self.doubted, self.readings = self.now, reading, 0
             if step > self.longest_jump:
                 self.longest_jump, self.before_longest = step, self.now
@@ -73,7 +84,7 @@ class Timeline:
             self.now = reading
         if self.doubted is None:
             self.sure = self.now
-        return False
+        return correction
 
     def confirm(self) -> None:
         """Believe the present time."""
@@ -85,7 +96,8 @@ class Timeline:
         data = {name: value for name, value in vars(self).items() if name not in ("now", "sure")}
         return data | ({"sure": self.sure} if self.sure < self.now else {})
 
-    def _read_earlier(self, reading: float) -> bool:
+    def _goes_back(self, reading: float) -> bool:
+        """Take a reading that is well before `now`."""
         in_doubt = self.sure < self.now and reading >= self.sure - _JUMP_SECONDS
         if not (in_doubt and self._undoes(reading, self.now - self.sure)):
             if not self.is_stalled or reading < (self.doubted or 0) - _JUMP_SECONDS:
@@ -94,7 +106,7 @@ class Timeline:
             if not self._has_lasted(reading):
                 return False
         if in_doubt:
-            reading = max(reading, self.sure)
+            reading, self.retracted = max(reading, self.sure), self.now
         elif reading < self.before_longest - _JUMP_SECONDS or not self._undoes(reading, self.longest_jump):
             self.offset, reading = self.offset + self.now - reading, self.now
         went_back, self.now = reading < self.now, reading

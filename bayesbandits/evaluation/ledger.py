@@ -54,7 +54,7 @@ def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], schema: Schema
             raise ValueError(f"the ledger has {len(ledger)} rows, and {name} has {len(column)}; pass one for each")
         return (
             column[kept]
-            if hasattr(column, "shape")
+            if isinstance(column, np.ndarray | pd.Series | pd.DataFrame)
             else [cell for cell, keep in zip(column, kept, strict=True) if keep]
         )
 

@@ -135,7 +135,9 @@ class Joint:
             if column.levels
         ]
         levels = dict(zip(given.categories, counts, strict=True))
-        lookups = looking_up_first(program, given.position, played, levels)
+        lookups = looking_up_first(
+            program, given.position, played, levels, self.n_arms * (self.edition > FIRST_EDITION)
+        )
 
         def apply(equation: Any, read: Any) -> Any:
             found = lookups(equation, read)

@@ -25,7 +25,11 @@ _DEEPEST = 150
 
 
 def looking_up_first(
-    program: Program, position: Var, played: Mapping[Var, tuple[int, Any]], levels: Mapping[Var, tuple[int, int]]
+    program: Program,
+    position: Var,
+    played: Mapping[Var, tuple[int, Any]],
+    levels: Mapping[Var, tuple[int, int]],
+    arms: int,
 ) -> Callable[[JaxprEqn, Read], Any]:
     """An `apply` for running the program.
 
@@ -34,6 +38,7 @@ def looking_up_first(
         played: for each per-arm input, its arm axis and the played arm's entries, with that axis kept.
         levels: for each input that holds a category, the lengths that an array over its levels may have. A level
             past the array's end gets the mean of its entries.
+        arms: their number. A gather from a shorter array is left as it is, with its own rule for the arms past its end.
     """
     memory: dict[Any, Any] = {}
 
@@ -74,7 +79,7 @@ def looking_up_first(
             return found
         if name == "gather" and equation.invars[1].aval.size == 1 and is_position(equation.invars[1]):
             (axis,), sizes = equation.params["dimension_numbers"].start_index_map, equation.params["slice_sizes"]
-            if sizes[axis] == 1:
+            if sizes[axis] == 1 and operand.aval.shape[axis] >= arms:
                 found = entries(operand, {axis: equation.invars[1]}, read)
                 return evaluate(equation, [found, jnp.zeros_like(read(equation.invars[1]))])[0]
         return None

@@ -107,11 +107,11 @@ def test_windows_close_and_weights_return_after_a_clock_was_wrong_for_a_while(co
     assert agent.history.rows.weight[:1000] == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.parametrize("wrong_call", ["after", "deciding"])
-def test_a_reading_that_is_behind_does_not_take_back_a_real_pause(coins, agents, wrong_call):
+@pytest.mark.parametrize(("wrong_call", "hours"), [("after", 8), ("after", 1), ("deciding", 8)])
+def test_a_reading_that_is_behind_does_not_take_back_a_real_pause(coins, agents, wrong_call, hours):
     agent = agents(coins, clock=(clock := Clock()), **BY_CLOCK)
     agent().choose()
-    clock.now += 8 * 3600
+    clock.now += hours * 3600
     if wrong_call == "after":
         pending = agent().choose()
         clock.error = -3600

@@ -89,7 +89,7 @@ def test_evaluate_reads_our_own_ledger_with_no_flag(cli):
         (ledger, ledger["arm"], ledger["outcome"], ledger["propensity"]),
         (ledger.sort_values("arm").assign(revenue=1), None, ledger["outcome"]),
         (pd.read_csv("log.csv"), None, ledger["outcome"]),
-        (pl.read_parquet("log.parquet"), None, ledger["outcome"]),
+        (pl.read_parquet("log.parquet"), None, pl.Series(ledger["outcome"])),
     ):
         with warnings.catch_warnings(action="ignore"):
             np.testing.assert_allclose(bb.evaluate(trained, *arguments)["value"], 0.5, atol=0.04)

@@ -324,3 +324,11 @@ def test_a_row_without_its_number_of_trials_is_skipped_and_not_refused():
     with pytest.warns(UserWarning, match="empty 'n'"):
         agent.update({"n": [10, None]}, [0, 0], [5, 18])
     assert posterior(agent, {"n": 10})[0] == pytest.approx(5)
+
+
+def test_a_lookup_with_a_fill_value_keeps_it():
+    def model(context, arm):
+        cost = jnp.array([1.0, 2.0]).at[arm].get(mode="fill", fill_value=9.0)
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(0.0, 1.0)) - cost, 1.0))
+
+    assert_allclose(bb.Agent(bb.Model(model, 3)).predict()["mean"], [-1, -2, -9])
