@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from bayesbandits.tables import BadCell, Column, Schema, cells
-from bayesbandits.tables.labels import NOWHERE, Lookup, in_arm_order
+from bayesbandits.tables.keyed import in_arm_order
+from bayesbandits.tables.labels import NOWHERE, Lookup
 
 MAX_ARMS = 1_000_000
 

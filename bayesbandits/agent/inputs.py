@@ -12,7 +12,7 @@ from bayesbandits.agent.desk import Desk
 from bayesbandits.agent.settings import finite_number, whole_number
 from bayesbandits.beliefs.protocol import Belief, Rows
 from bayesbandits.tables import BadCell, Column, cells
-from bayesbandits.tables.labels import keys_of
+from bayesbandits.tables.keyed import keys_of
 
 
 def observe(desk: Desk, decision: Any, outcome: Any) -> None:

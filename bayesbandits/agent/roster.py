@@ -10,7 +10,7 @@ from bayesbandits.agent.programs import mask_bits
 from bayesbandits.arms import Arms
 from bayesbandits.numerics import padded_size
 from bayesbandits.tables import cells
-from bayesbandits.tables.labels import marked_labels, mask_in_arm_order
+from bayesbandits.tables.keyed import marked_labels, mask_in_arm_order
 
 # Up to here arms are added one position at a time, since exact planners pay dearly for spare ones.
 _FEW_ARMS = 8

@@ -10,7 +10,8 @@ from scipy.special import stdtrit
 from bayesbandits.evaluation.ledger import closed_rows, is_ledger
 from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
-from bayesbandits.tables.labels import NOWHERE, columns_in_arm_order, listed_in
+from bayesbandits.tables.keyed import columns_in_arm_order
+from bayesbandits.tables.labels import NOWHERE, listed_in
 
 ESTIMATORS = ("ips", "snips", "dr")
 _ENOUGH_ROWS = 30

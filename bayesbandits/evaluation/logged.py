@@ -8,15 +8,8 @@ from jaxtyping import Bool, Float, Int
 
 from bayesbandits.arms import Arms
 from bayesbandits.tables import BadCell, Column, Schema, cells
-from bayesbandits.tables.labels import (
-    NOWHERE,
-    columns_in_arm_order,
-    in_arm_order,
-    keys_of,
-    listed_in,
-    marked_labels,
-    mask_in_arm_order,
-)
+from bayesbandits.tables.keyed import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
+from bayesbandits.tables.labels import NOWHERE, listed_in
 
 _MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
 _RUN = 100

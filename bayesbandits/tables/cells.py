@@ -49,6 +49,13 @@ def as_frame(table: Any) -> nw.DataFrame | None:
     return nw.from_native(table, eager_only=True) if nw.dependencies.is_into_dataframe(table) else None
 
 
+def header(table: Any) -> list[Any] | None:
+    """A frame's column names, or None for anything else. Unlike `as_frame`, it takes a name that is there twice."""
+    if isinstance(table, pd.DataFrame):
+        return list(table.columns)
+    return None if (frame := as_frame(table)) is None else frame.columns
+
+
 def as_pandas(frame: nw.DataFrame) -> pd.DataFrame:
     """A frame of any library as one of pandas. The libraries' own conversions need PyArrow."""
     if frame.implementation.is_pandas():

@@ -12,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from bayesbandits.tables import cells
 from bayesbandits.tables.columns import Column
-from bayesbandits.tables.labels import NOWHERE, Lookup, in_arm_order, is_labelled, row_order
+from bayesbandits.tables.keyed import in_arm_order, is_labelled, row_order
+from bayesbandits.tables.labels import NOWHERE, Lookup
 from bayesbandits.tables.titles import in_entry_order, titles_in
 
 # The arms' labels by position. None marks a position that needs no context.
@@ -81,8 +82,8 @@ class Schema:
 
     def is_many(self, context: Any, labels: Labels) -> bool:
         """Whether this is a table of several rows that are not labelled by arm, and so may be several rounds'."""
-        if (frame := cells.as_frame(context)) is not None:
-            return len(frame) > 1 and not is_labelled(context, _live(labels))
+        if cells.header(context) is not None:
+            return len(context) > 1 and not is_labelled(context, _live(labels))
         if isinstance(context, Mapping):
             columns = [context.get(column.name, "") for column in self.columns]
             is_table = bool(columns) and not any(map(cells.is_cell, columns)) and len(columns[0]) > 1
@@ -315,7 +316,7 @@ class Schema:
     def _needs_row_by_row(self, first: Any) -> bool:
         """Whether a list that starts with this context is neither an array nor a list of plain table rows."""
         if not self.columns:
-            return first is None or isinstance(first, Mapping) or cells.as_frame(first) is not None
+            return first is None or isinstance(first, Mapping) or cells.header(first) is not None
         row = cells.as_mapping(first)
         return row is None or not all(name in row and cells.is_cell(row[name]) for name in self.names)
 

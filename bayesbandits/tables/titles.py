@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 
 from bayesbandits.tables import cells
-from bayesbandits.tables.labels import NOWHERE, Lookup, keys_of
+from bayesbandits.tables.keyed import keys_of
+from bayesbandits.tables.labels import NOWHERE, Lookup
 
 _POLARS_DEFAULT = re.compile(r"column_\d+")
 
@@ -22,12 +23,16 @@ def titles_in(given: Any) -> tuple[str, ...]:
         return titles_in(given[0]) if given else ()
     if isinstance(given, Mapping):
         return titles_in(next(iter(given.values()), None))
-    frame = cells.as_frame(given)
     if isinstance(given, xr.DataArray):
         names = tuple(keys_of(given.T) or ())
     else:
-        names = tuple(cells.as_mapping(given) or ()) if frame is None else tuple(frame.columns)
-    return names if all(isinstance(name, str) and not _POLARS_DEFAULT.fullmatch(name) for name in names) else ()
+        names = tuple(cells.header(given) or cells.as_mapping(given) or ())
+    return (
+        names
+        if len(set(names)) == len(names)
+        and all(isinstance(name, str) and not _POLARS_DEFAULT.fullmatch(name) for name in names)
+        else ()
+    )
 
 
 def entry_order(found: Sequence[str], *known: Sequence[str]) -> list[int]:

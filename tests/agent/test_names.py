@@ -31,6 +31,14 @@ def test_a_vector_keeps_the_names_that_it_was_first_given(line, log, tmp_path):
     assert not line.schema.titles
 
 
+def test_frames_that_repeat_a_column_or_a_row_label_are_read_in_order(line):
+    agent, twice = bb.Agent(line), pd.concat([pd.DataFrame({"a": [1.0]}), pd.DataFrame({"a": [2.0]})], axis=1)
+    mask = pd.DataFrame({0: [True] * 2, 1: False, 2: False}, index=[0, 0]).rename_axis("arm", axis=1)
+    assert agent.choose_many(pd.concat([twice] * 2), available=mask).arm.tolist() == [0, 0]
+    assert agent.decisions()[["x0", "x1"]].values.tolist() == [[1, 2]] * 2
+    assert agent.predict(twice)["sd"].values == pytest.approx(5**0.5)
+
+
 def test_logs_give_a_vector_its_names_too(line, log):
     agent = bb.Agent(line)
     for columns in (["age", "income"], ["income", "age"]):

@@ -66,8 +66,8 @@ def test_an_index_that_is_not_the_arms_is_read_in_order_or_refused():
     for labels, index, message in [
         (["a", "b", "c"], ["c", "b", "typo"], "lacks arm 'a'"),
         (["a", "b"], ["b", "a", "a"], "an arm twice"),
-        ([2, 1, 0], None, "may count its rows or name the arms"),
-        ([10, 20, 30], [30, 20, 5], "may count its rows or name the arms"),
+        ([2, 1, 0], None, "may be a count or name the arms"),
+        ([10, 20, 30], [30, 20, 5], "may be a count or name the arms"),
         ([1, 2], None, "one number for each of the 2 arms"),
     ]:
         with pytest.raises(ValueError, match=message):
