@@ -148,7 +148,8 @@ def test_a_scale_counts_as_that_many_rows_in_every_belief(kind):
     scaled.update(None, [0] * 10, [1, 1] + [0] * 8)
     plain.update(None, [0] * 30, [1] * 6 + [0] * 24)
     assert_allclose(posterior(scaled), posterior(plain), rtol=1e-4)
-    assert_allclose(3 * scaled.belief.scores(np.zeros(0)).noise, plain.belief.scores(np.zeros(0)).noise, rtol=1e-4)
+    noises = [agent.belief.scores(np.zeros(0)).noise.item() for agent in (scaled, plain)]
+    assert_allclose(3 * noises[0], noises[1], rtol=1e-4)
 
 
 def test_a_plate_of_categories_keeps_its_prior_and_its_scale():
