@@ -12,6 +12,7 @@ from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, tidy
+from bayesbandits.logs.totals import total_among_last
 from bayesbandits.tables import BadCell
 from bayesbandits.tables.labels import loosely
 
@@ -67,7 +68,12 @@ def _chunks(path: str | None, pairs: Sequence[str], names: Sequence[str], count:
     if path is None:
         return [_typed(pairs, names, count, Spelling(reading.decimal, reading.missing))] if names else []
     with inputs.source(path, names, reading) as source:
-        return list(source.chunks(names))
+        chunks = list(source.chunks(names))
+    # The reader leaves the first column that is asked for, a log's arm, to its caller.
+    for chunk in chunks[-1:]:
+        if total := total_among_last(chunk.columns[names[0]][:, None]):
+            raise ValueError(f"{chunk.place(total[0])}: the row {total[1]!r} holds totals; delete it")
+    return chunks
 
 
 def _typed(pairs: Sequence[str], names: Sequence[str], count: int, spelling: Spelling) -> Chunk:

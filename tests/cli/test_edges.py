@@ -26,6 +26,8 @@ def test_an_update_finds_its_levels_in_any_case_and_names_new_ones(cli):
     assert bb.Agent.load("agent.db").history.rows.context[:, 0].tolist() == [1, 0, 1, 0, 2]
     Path("visits.csv").write_text("device,note\nphone,x\n,\ndesk,y\n\n")
     assert "1 empty row among the contexts got no decision" in cli("choose agent.db visits.csv").err
+    Path("visits.csv").write_text("device,visits\nphone,1\nTotal,1\n")
+    assert "line 3 (data row 2): the row 'Total' holds totals" in cli("choose agent.db visits.csv").err
 
 
 def test_control_characters_in_names_never_reach_the_terminal(cli):
