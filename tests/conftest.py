@@ -1,4 +1,5 @@
 import os
+import random
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,14 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ.update(JAX_COMPILATION_CACHE_DIR=folder.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Agents and simulations without a seed still differ from one another, but draw the same in every run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("secrets.randbits", random.Random(item.nodeid).getrandbits)
+        return (yield)
 
 
 @pytest.fixture(scope="session")

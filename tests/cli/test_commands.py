@@ -106,7 +106,11 @@ def test_a_log_as_people_save_it_gives_the_same_summary(cli, fitted, log):
 def test_choose_and_observe(cli, fitted, monkeypatch):
     Path("visits.csv").write_text("extra,AGE,<i>device\n" + "x,30,phone\n" * 3 + "x,,watch\n")
     chosen = cli("choose agent.db visits.csv")
-    assert [row["arm"] for row in chosen.rows[:3]] == ["'=SUM(A1)"] * 3
+    chances = bb.Agent.load("agent.db").probabilities({"age": [30], "<i>device": ["phone"]})[0]
+    printed = dict(zip([*LABELS[:2], "'=SUM(A1)", "NA"], chances, strict=True))
+    for row in chosen.rows[:3]:
+        assert float(row["propensity"]) == pytest.approx(printed[row["arm"]], abs=0.02)
+    assert "'=SUM(A1)" in [row["arm"] for row in chosen.rows[:3]]
     assert "'watch'" in chosen.err
     one = json.loads(cli("choose agent.db --context age=30,<i>device=desk --available 007 --format json").out)
     assert (one["arm"], one["propensity"]) == ("007", 1)
