@@ -11,7 +11,11 @@ import numpy as np
 from jax.extend.random import define_prng_impl
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from bayesbandits.code_memory import guard_mappings
 from bayesbandits.forks import refuse_if_forked
+
+# Everything that compiles imports this module.
+guard_mappings()
 
 
 def in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
