@@ -8,8 +8,8 @@ from pathlib import Path
 import bayesbandits as bb
 
 LAYERS = """
-forks extras numerics tables arms beliefs models planners step envs simulation diagnostics plot agent evaluation logs
-demo cli
+code_memory forks extras numerics tables arms beliefs models planners step envs simulation diagnostics plot agent
+evaluation logs demo cli
 """
 
 
