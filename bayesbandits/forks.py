@@ -3,7 +3,7 @@
 import os
 import sys
 
-from jax._src import xla_bridge
+from bayesbandits.jax_internals import has_started
 
 _started_before_fork = False
 _unusable = False
@@ -11,7 +11,7 @@ _unusable = False
 
 def _before_fork() -> None:
     global _started_before_fork
-    _started_before_fork = _unusable or xla_bridge.backends_are_initialized()
+    _started_before_fork = _unusable or has_started()
 
 
 def _in_child() -> None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, dataclass_transform
 
 import jax
@@ -30,6 +31,18 @@ def in_float64[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def wrap_in_float64(cls: type) -> None:
+    """Make a class's public methods run in float64, since users call them outside any driver too."""
+    for name, member in list(vars(cls).items()):
+        if callable(member) and not isinstance(member, staticmethod | type) and not name.startswith("_"):
+            setattr(cls, name, in_float64(member))
+
+
+def compiled_method[**P, T](method: Callable[P, T]) -> Callable[P, T]:
+    """`jit` for a method of a hashable object."""
+    return jax.jit(method, static_argnums=0)
+
+
 def static(**kwargs: Any) -> Any:
     """Mark a field of a `pytree` as part of its structure: it is hashed, and a change recompiles."""
     return dataclasses.field(metadata={"static": True}, **kwargs)
@@ -44,6 +57,47 @@ def pytree[T](cls: type[T]) -> type[T]:
 def padded_size(size: int, smallest: int = 64) -> int:
     """Round up to a power of two, so that inputs of any size need few compiles."""
     return max(smallest, 1 << max(size - 1, 0).bit_length())
+
+
+def padded_rows(rows: int) -> int:
+    """The padded length for this many rows. The lengths lie far apart: each is a compile, and padding is skipped."""
+    return 2 ** (4 * math.ceil((math.log2(max(rows, 1024)) - 2) / 4) + 2) if rows <= 2**14 else padded_size(rows, 2**17)
+
+
+def is_key(leaf: object) -> bool:
+    """Whether a pytree's leaf is a random key."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def plain_leaf(leaf: ArrayLike) -> ArrayLike:
+    """A leaf as plain numbers: a random key gives its bits."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def named_leaves(tree: object) -> dict[str, np.ndarray]:
+    """A pytree's arrays, by their dotted paths."""
+    return {_dotted(path): np.asarray(plain_leaf(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def with_named_leaves[T](template: T, arrays: Mapping[str, np.ndarray]) -> T:
+    """The inverse of `named_leaves`, in the structure of `template`."""
+
+    def filled(path: jax.tree_util.KeyPath, leaf: Array) -> ArrayLike:
+        array = arrays[_dotted(path)]
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
+
+    return jax.tree.map_with_path(filled, template)
+
+
+def _dotted(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def same_types[T](new: T, old: T) -> T:
+    """`new` in the dtypes of `old`, which a loop must keep."""
+    return jax.tree.map(
+        lambda new, old: new if getattr(new, "dtype", None) == old.dtype else jnp.asarray(new, old.dtype), new, old
+    )
 
 
 @functools.cache

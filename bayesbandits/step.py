@@ -3,30 +3,30 @@
 import hashlib
 import threading
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
-from bayesbandits.numerics import in_float64, with_usable_key
+from bayesbandits.data.records import Info, Rows, Status
+from bayesbandits.numerics import in_float64, plain_leaf, with_usable_key
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation, best_arms
 
-NO_ARM = -1
 _PLANS_KEPT = 16
-_plans: OrderedDict[Any, Any] = OrderedDict()
+_plans: OrderedDict[Hashable, PyTree] = OrderedDict()
 _plans_lock = threading.RLock()
 
 
 @in_float64
-def plan_for(planner: Planner, belief: Belief, width: int, progress: bool = False) -> Any:
+def plan_for(planner: Planner, belief: Belief, width: int, progress: bool = False) -> PyTree:
     """The planner's plan for this starting belief, solved once and then shared among agents and runs."""
     if type(planner).solve is Planner.solve:
         return None
     leaves, structure = jax.tree.flatten(belief)
-    digest = hashlib.blake2b(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).digest()
+    digest = hashlib.blake2b(b"".join(np.asarray(plain_leaf(leaf)).tobytes() for leaf in leaves)).digest()
     key = (planner, structure, width, digest)
     with _plans_lock:
         if key not in _plans:
@@ -38,13 +38,13 @@ def plan_for(planner: Planner, belief: Belief, width: int, progress: bool = Fals
 
 
 def pick(scores: PerArm, available: Array, key: PRNGKeyArray) -> Array:
-    """The best available arm, ties broken at random; `NO_ARM` if a score is NaN."""
+    """The best available arm, ties broken at random; `Status.NO_ARM` if a score is NaN."""
     best = best_arms(scores, available)
     # The position rides in the low bits of a random number, so one plain maximum does the work of an argmax.
     lots = jax.random.bits(key, best.shape, jnp.uint32).astype(jnp.int64) << 24
     winner = jnp.max(jnp.where(best, lots | jnp.arange(best.size), -1))
     failed = (winner < 0) | jnp.any(available & jnp.isnan(scores))
-    return jnp.where(failed, NO_ARM, winner & 0xFFFFFF)
+    return jnp.where(failed, Status.NO_ARM, winner & 0xFFFFFF)
 
 
 def round_keys(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -52,23 +52,30 @@ def round_keys(key: PRNGKeyArray) -> PRNGKeyArray:
     return jax.random.split(key, 3)
 
 
-def act(planner: Planner, situation: Situation, key: PRNGKeyArray) -> tuple[Array, Any]:
-    """Choose an arm. Returns its position, or `NO_ARM` after a numerical failure, and the planner's next state."""
-    explore, tie, onward = round_keys(key)
-    arm = pick(with_usable_key(lambda key: planner.scores(situation, key), explore), situation.available, tie)
-    return arm, with_usable_key(lambda key: planner.advance(situation._replace(key=key), arm), onward)
+def act(planner: Planner, situation: Situation, key: PRNGKeyArray, known_arm: Array | int = -1) -> tuple[Info, PyTree]:
+    """Choose an arm, and return it with the planner's next state.
 
-
-def observe(
-    planner: Planner, situation: Situation, arm: Array, outcome: Array, weight: Array | float = 1.0
-) -> tuple[Belief, Any]:
-    """Learn from an outcome, in the context of its decision. Returns the next belief and planner state.
-
-    A weight of zero changes neither, so compiled code needs no branch for a round without an outcome.
+    With a `known_arm`, the decision was made by another copy of the agent, and the planner only follows it.
     """
-    learned = planner.observe(situation, arm, outcome)
-    state = jax.tree.map(lambda new, old: jnp.where(weight > 0, new, old), learned, situation.state)
-    return situation.belief.update(situation.context, arm, outcome, weight), state
+    explore, tie, onward = round_keys(key)
+    scores = with_usable_key(lambda key: planner.scores(situation, key), explore)
+    arm = jnp.where(known_arm >= 0, known_arm, pick(scores, situation.available, tie))
+    state = with_usable_key(lambda key: planner.advance(situation._replace(key=key), arm), onward)
+    return Info(arm, scores, jnp.where(arm < 0, Status.NO_ARM, Status.OK)), state
+
+
+def observe(planner: Planner, situation: Situation, row: Rows) -> tuple[Belief, PyTree]:
+    """Learn a single row, in the situation of its decision. Returns the next belief and the planner's next state."""
+    belief = situation.belief
+    return belief.inference.update(belief, row), planner.observe(situation, row.arm, row.outcome)
+
+
+def status(belief: Belief) -> Array:
+    """The `Status` of a belief that has just learned or forgotten."""
+    inference = belief.inference
+    return jnp.where(
+        inference.healthy(belief), jnp.where(inference.drifted(belief), Status.DRIFTED, Status.OK), Status.UNHEALTHY
+    )
 
 
 def probabilities(planner: Planner, situation: Situation, key: PRNGKeyArray) -> PerArm:

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from bayesbandits.agent import files, snapshot
-from bayesbandits.agent.desk import Desk
+from bayesbandits.agent.arm_set import Roster
 from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode
-from bayesbandits.agent.learner import Journal
 from bayesbandits.agent.ledger import Columns
 from bayesbandits.agent.replay import replayed
-from bayesbandits.agent.roster import Roster
+from bayesbandits.agent.state import Desk
 from bayesbandits.agent.storage import FilePath, Head, StorageError, Store
 from bayesbandits.forks import refuse_if_forked
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
+from bayesbandits.runtime.learner import Journal
 
 # A new snapshot is written after about this many rounds' work, which bounds the time to open the file.
 _MOST_BACKLOG = 1000

@@ -12,14 +12,14 @@ import xarray as xr
 from bayesbandits.agent import batches, files, identity, inputs, reports
 from bayesbandits.agent.access import Access, open_file
 from bayesbandits.agent.decision import Decision, Decisions
-from bayesbandits.agent.desk import Desk
 from bayesbandits.agent.replay import replayed
 from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings, whole_number
+from bayesbandits.agent.state import Desk
 from bayesbandits.agent.storage import FilePath, Store
 from bayesbandits.agent.timeline import Clock
-from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.forks import refuse_if_forked
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandits.arms import Arms
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.tables import Schema
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
 
 # The only modules whose records a file may name.
 _RECORDS_FROM = ("bayesbandits.planners.", "bayesbandits.beliefs.")

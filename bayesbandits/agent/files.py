@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesbandits.agent import identity, snapshot
-from bayesbandits.agent.desk import Desk
+from bayesbandits.agent.arm_set import Roster
 from bayesbandits.agent.encoding import Encoded, decode, encode
-from bayesbandits.agent.learner import Learner
 from bayesbandits.agent.ledger import Columns, Ledger
 from bayesbandits.agent.recoding import recode_log
-from bayesbandits.agent.roster import Roster
 from bayesbandits.agent.settings import Settings, length
+from bayesbandits.agent.state import Desk
 from bayesbandits.agent.storage import FilePath, Head, StorageError, Store, UnreadableFile
 from bayesbandits.agent.timeline import Pauses, Timeline
-from bayesbandits.arms import Arms
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.records import Rows
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
+from bayesbandits.runtime.learner import Learner
 
 _PARTS = ("setup", "roster", "learner", "notes", "tracking")
 LESSONS_AT_ONCE = 20_000

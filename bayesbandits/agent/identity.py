@@ -8,13 +8,13 @@ import numpy as np
 
 import bayesbandits
 from bayesbandits import models
+from bayesbandits.agent.arm_set import Roster
 from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode, fields_of
-from bayesbandits.agent.roster import Roster
-from bayesbandits.arms import Arms
+from bayesbandits.data import cells
+from bayesbandits.data.arms import Arms
+from bayesbandits.models.analysis.fingerprint import FAR
 from bayesbandits.models.base import FIRST_EDITION, BaseModel
-from bayesbandits.models.fingerprint import FAR
 from bayesbandits.planners.protocol import Planner
-from bayesbandits.tables import cells
 
 _REPLAY = "or pass replay=True to learn the stored rows again with this one"
 

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from bayesbandits.agent.decision import Decision, Decisions, parse_id
-from bayesbandits.agent.desk import Desk
 from bayesbandits.agent.settings import finite_number, whole_number
-from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.tables import BadCell, Column, cells
-from bayesbandits.tables.keyed import keys_of
+from bayesbandits.agent.state import Desk
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import BadCell, Column, cells
+from bayesbandits.data.keyed import keys_of
+from bayesbandits.data.records import Rows
 
 
 def observe(desk: Desk, decision: Any, outcome: Any) -> None:

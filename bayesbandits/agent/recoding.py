@@ -6,7 +6,7 @@ import numpy as np
 
 from bayesbandits.agent.encoding import decode, encode
 from bayesbandits.agent.storage import Store
-from bayesbandits.tables import Schema
+from bayesbandits.data import Schema
 
 
 def as_cells(contexts: np.ndarray, schema: Schema) -> Any:

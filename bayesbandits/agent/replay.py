@@ -6,17 +6,17 @@ import warnings
 import numpy as np
 
 from bayesbandits.agent import files, identity
-from bayesbandits.agent.desk import Desk
+from bayesbandits.agent.arm_set import Roster
 from bayesbandits.agent.encoding import decode
-from bayesbandits.agent.learner import Learner
 from bayesbandits.agent.recoding import as_cells, recoded
-from bayesbandits.agent.roster import Roster
 from bayesbandits.agent.settings import length
+from bayesbandits.agent.state import Desk
 from bayesbandits.agent.storage import Store
-from bayesbandits.beliefs.history import History
+from bayesbandits.data import cells
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
-from bayesbandits.tables import cells
+from bayesbandits.runtime.learner import Learner
 
 _MOST_PAST_NUMBERS = 1000
 

@@ -5,14 +5,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesbandits.agent.desk import Desk
+from bayesbandits.agent.arm_set import Roster
 from bayesbandits.agent.ledger import STATUSES, Columns
-from bayesbandits.agent.roster import Roster
+from bayesbandits.agent.state import Desk
 from bayesbandits.agent.storage import Store
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import cells
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
-from bayesbandits.tables import cells
 
 _predicted = in_float64(jax.jit(lambda belief, context: jax.tree.leaves(belief.predict(context))))
 

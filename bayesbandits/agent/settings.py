@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesbandits.tables import cells
+from bayesbandits.data import cells
 
 Duration = int | datetime.timedelta
 LEDGER_SIZE = 20_000

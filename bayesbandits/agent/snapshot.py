@@ -8,11 +8,11 @@ import numpy as np
 from bayesbandits import step
 from bayesbandits.agent import identity, packing
 from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode
-from bayesbandits.agent.learner import Learner
-from bayesbandits.beliefs.history import History
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
+from bayesbandits.runtime.learner import Learner
 
 
 @in_float64

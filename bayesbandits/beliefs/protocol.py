@@ -1,16 +1,19 @@
-"""What every belief offers to planners and drivers."""
+"""What every belief offers to planners."""
 
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayesbandits.numerics import in_float64, pytree
+from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.numerics import in_float64, pytree, static, wrap_in_float64
+
+if TYPE_CHECKING:
+    from bayesbandits.inference.protocol import Inference
 
 # Either one vector for all arms, shaped (width,), or one for each, shaped (arms, width).
 Context = Float[Array, "*arms width"]
@@ -63,26 +66,6 @@ def standard_normal(key: PRNGKeyArray, size: int) -> Float[Array, " size"]:
     return jax.random.normal(key, (size,), jnp.float32).astype(float)
 
 
-class Rows(NamedTuple):
-    """Observations, as NumPy or JAX arrays with a leading axis of rows; without that axis, a single one."""
-
-    context: Any  # (rows, width): the context of the arm that was played
-    arm: Any  # its position
-    value: Any  # its number, which a logged row may take from outside the list of arms
-    outcome: Any
-    weight: Any  # 1 for a plain row, less once partly forgotten, 0 for padding
-
-    def padded(self, size: int) -> Rows:
-        """Extend to `size` rows of NumPy arrays, with weightless copies of the last row."""
-        extra, mode = size - len(self.arm), "edge" if len(self.arm) else "constant"
-        grown = [np.pad(np.asarray(part), [(0, extra)] + [(0, 0)] * (np.ndim(part) - 1), mode) for part in self[:-1]]  # type: ignore[call-overload]
-        return Rows._make([*grown, np.pad(np.asarray(self.weight), (0, extra))])
-
-    def take(self, index: Any) -> Rows:
-        """The rows that a slice, a mask or an array of positions selects."""
-        return Rows._make(part[index] for part in self)
-
-
 @pytree
 class Belief(abc.ABC):
     """An immutable snapshot of what is known about the arms' rewards.
@@ -90,47 +73,48 @@ class Belief(abc.ABC):
     A belief is a JAX pytree whose shapes never change as it learns, and its methods are pure, so they run under
     `jit`, `vmap` and `scan`. Arms are positions here and contexts are encoded arrays; `Agent` translates labels
     and tables. A reward is what planners maximise, and an outcome is what is observed.
+
+    A subclass defines `predict` and `draw`. The other methods have defaults, or serve only some planners.
+
+    Attributes:
+        arms: Each arm's value, payoff and features.
+        inference: The method that learns, forgets and refits this belief.
     """
 
-    # A row for each arm: its number, its payoff per unit of reward, then its features.
-    arms: Float[Array, "arms columns"]
-
-    # Whether `update` is an approximation that `refit` improves from the history.
-    relinearises: ClassVar[bool] = False
-    # What to tell users when `healthy` is false.
-    failure: ClassVar[str] = (
-        "the posterior is not finite; check that the likelihood and its slopes are finite for these contexts, arms "
-        "and outcomes (no log or root of zero, even inside jnp.where; no overflow), or narrow the priors"
-    )
+    arms: ArmTable
+    inference: Inference = static()
 
     def __init_subclass__(cls) -> None:
-        # Users call beliefs directly too, outside any driver, where JAX would round them to float32.
-        for name, member in list(vars(cls).items()):
-            if callable(member) and not isinstance(member, staticmethod | type) and not name.startswith("_"):
-                setattr(cls, name, in_float64(member))
+        wrap_in_float64(cls)
 
     @property
     def n_arms(self) -> int:
         """The number of arms, including any that an agent holds in reserve."""
-        return self.arms.shape[-2]
-
-    # For planners.
+        return self.arms.value.shape[-1]
 
     @abc.abstractmethod
-    def moments(self, context: Context) -> Moments:
-        """The posterior mean and standard deviation of each arm's expected reward."""
+    def predict(self, context: Context) -> tuple[Moments, Moments]:
+        """The moments of each arm's expected reward, as accurately as possible, and those of its next outcome."""
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
         """One joint posterior draw of all arms' expected rewards, its spread multiplied by `scale`."""
 
-    @abc.abstractmethod
-    def scores(self, context: Context) -> Scores:
-        """The joint normal summary of the arms on the link scale."""
+    @in_float64
+    def moments(self, context: Context) -> Moments:
+        """The posterior mean and standard deviation of each arm's expected reward, cheaply enough for a round."""
+        return self.predict(context)[0]
 
-    @abc.abstractmethod
+    @in_float64
+    def scores(self, context: Context) -> Scores:
+        """The joint normal summary of the arms on the link scale; by default their rewards, taken as independent."""
+        reward, outcome = self.predict(context)
+        noise = jnp.maximum((self.arms.payoff * outcome.sd) ** 2 - reward.sd**2, 1e-6 * reward.sd**2 + 1e-200)
+        return Scores(reward.mean, jnp.zeros((self.n_arms, 0)), reward.sd[:, None], noise)
+
     def rewards(self, context: Context, scores: PerArm) -> PerArm:
         """Each arm's expected reward if its score were as given. It need not rise with the score."""
+        return scores
 
     @in_float64
     def best_rewards(self, context: Context, scores: PerArm, reach: PerArm) -> PerArm:
@@ -145,10 +129,13 @@ class Belief(abc.ABC):
     @in_float64
     def update(self, context: Context, arm: Array | int, outcome: Array | float, weight: Array | float = 1.0) -> Self:
         """The belief after one outcome. A weight of zero changes nothing."""
-        context, arm = jnp.asarray(context, float), jnp.asarray(arm)
-        played = context if context.ndim == 1 else context[arm]
-        value = jnp.asarray(self.arms)[arm, 0]
-        return self.condition(Rows(played, arm, value, jnp.asarray(outcome, float), jnp.asarray(weight, float)))
+        context, outcomes = jnp.asarray(context, float), jnp.asarray(outcome, float).reshape(1)
+        return self.inference.update(self, self.row(context, jnp.asarray(arm), outcomes, jnp.asarray(weight, float)))
+
+    def row(self, context: Context, arm: Array, outcomes: Array, weight: Array, time: Array | float = jnp.nan) -> Rows:
+        """The single row that a decision in this context leaves."""
+        played, value = context if context.ndim == 1 else context[arm], jnp.asarray(self.arms.value)[arm]
+        return Rows(played, arm, value, outcomes, weight, jnp.ones(()), jnp.asarray(time, float))
 
     def beta_counts(self) -> tuple[PerArm, PerArm] | None:
         """Each arm's Beta parameters, where arms are independent and a pull is one Bernoulli trial."""
@@ -162,7 +149,7 @@ class Belief(abc.ABC):
         """A joint normal whose draws put the arms in the same order as `draw` does, where there is one."""
         return None
 
-    def bracket(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
+    def spread_bounds(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
         """For large batches: a pytree that, called, gives two cheaper beliefs whose draws and spreads enclose these."""
         return None
 
@@ -176,42 +163,6 @@ class Belief(abc.ABC):
         """The `alpha` of `UCB` and the `scale` of `Thompson` that suit this kind of belief."""
         return 1.5, 1.0
 
-    # For drivers.
-
-    @abc.abstractmethod
-    def condition(self, row: Rows) -> Self:
-        """The belief after a single row."""
-
-    @abc.abstractmethod
-    def learn(self, rows: Rows) -> Self:
-        """The belief after a batch of rows."""
-
-    @abc.abstractmethod
-    def forget(self, factor: Array | float) -> Self:
-        """The belief with the weight of everything learned multiplied by `factor`."""
-
-    @abc.abstractmethod
-    def predict(self, context: Context) -> tuple[Moments, Moments]:
-        """The moments of each arm's expected reward, as accurately as possible, and those of its next outcome."""
-
-    @abc.abstractmethod
-    def reset_arms(self, which: Bool[Array, " arms"]) -> Self:
-        """Return these arms to the prior, keeping what they taught about shared parameters."""
-
-    @abc.abstractmethod
-    def moved_to(self, prior: Self) -> Self:
-        """What is known here, on the arms of `prior`: these arms, followed by new ones."""
-
-    @property
-    def drifted(self) -> Bool[Array, ""]:
-        """Whether the data have moved a relinearising belief so far that it should be refitted early."""
-        return jnp.asarray(False)
-
-    @property
-    def healthy(self) -> Bool[Array, ""]:
-        """False after a numerical failure, which drivers turn into an error."""
-        return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(self)]).all()
-
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]

@@ -9,12 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpyro.distributions import Distribution
 
-from bayesbandits.beliefs.arrow import Params, Scalar
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.beliefs.gaussian import Params, Scalar
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.numerics import pytree, static
 
 Hyper = Float[Array, " hypers"]
 Indices = Float[Array, " indices"]
+# A value for each of some sites, by name.
+Values = dict[str, Array]
 
 
 class Form(enum.IntEnum):
@@ -32,7 +37,31 @@ class Play(NamedTuple):
 
     context: Float[Array, " width"]
     position: Array
-    arm: Float[Array, " columns"]  # its number, its payoff, then its features
+    arm: ArmTable
+
+    @classmethod
+    def at(cls, arms: ArmTable, context: Array, position: Array) -> Play:
+        """The play of the arm at this position."""
+        arm = (jax.lax.dynamic_index_in_dim(jnp.asarray(part), position, keepdims=False) for part in arms)
+        return cls(context, position, ArmTable._make(arm))
+
+
+class BetaPrior(NamedTuple):
+    """Each arm's success rate ~ Beta(*shapes[arm])."""
+
+    shapes: Float[np.ndarray, "arms 2"]
+    single_trials: bool  # whether a pull is one Bernoulli trial
+
+
+class NoisePrior(NamedTuple):
+    """σ² ~ InverseGamma(shape, rate), where the model's own site is σ² raised to `power`."""
+
+    shape: float
+    rate: float
+    power: int
+    # For a model without a scale: the rate is in the opening's unit, and these own and shared parameters start at
+    # its origin.
+    anchored: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
 
 class Design(NamedTuple):
@@ -60,7 +89,7 @@ class Structure:
     reward_indices: int
 
     index: Callable[[Hyper, Array, Array, Play], Indices]
-    outcome: Callable[[Hyper, Indices, Play], Any]  # a NumPyro distribution
+    outcome: Callable[[Hyper, Indices, Play], Distribution]
     reward: Callable[[Hyper, Indices, Play], Scalar]
     # Up to terms in the outcome alone.
     log_likelihood: Callable[[Hyper, Indices, Play, Array], Scalar]
@@ -69,11 +98,15 @@ class Structure:
     log_prior: Callable[[Hyper, Params], Scalar]
     # A point inside the prior's support, to start a search from.
     start: Callable[[], tuple[Hyper, Params]]
+    # The latent sites' values at some parameters, and the log Jacobian of that map.
+    sites: Callable[[Hyper, Params], tuple[Values, Scalar]]
     # Moves categories that the model has not seen to a slot of their own, to be learned from.
     pooled: Callable[[Array], Array]
     # What the model multiplies a play's log likelihood by, unless that is always 1.
     weight: Callable[[Play], Scalar] | None
 
+    # What a conjugate method needs to know of the prior, beyond its log density.
+    conjugate: BetaPrior | NoisePrior | None
     reward_form: Form
     # Whether the reward is one increasing function of the first index, for all arms.
     ranked_by_index: bool
@@ -103,27 +136,41 @@ class Structure:
         """A row's log likelihood, as a function of its indices."""
         return lambda indices: self.log_likelihood(hyper, indices, play, row.outcome)
 
-    def weighted(self, row: Rows, play: Play) -> Rows:
-        """A row with the weight that it has in the model's likelihood."""
-        return (
-            row
-            if self.weight is None
-            else row._replace(weight=jnp.where(row.weight == 0, 0, row.weight * self.weight(play)))
-        )
-
     def worth(self, play: Play) -> Scalar | float:
         """How much one pull teaches, in plain pulls. It is above zero, so that planners may divide by it."""
         return 1.0 if self.weight is None else jnp.maximum(self.weight(play), 1e-12)
 
-    def play(self, arms: Array, context: Array, arm: Array, value: Array) -> Play:
+    def play(self, arms: ArmTable, context: Array, arm: Array, value: Array) -> Play:
         """The play behind a logged row."""
-        row = jax.lax.dynamic_index_in_dim(jnp.asarray(arms), arm, keepdims=False)
-        return Play(self.pooled(context), arm, jnp.where(np.arange(row.size) == 0, value, row))
+        play = Play.at(arms, self.pooled(context), arm)
+        return play._replace(arm=play.arm._replace(value=jnp.asarray(value, float)))
+
+    def weighted_play(self, arms: ArmTable, row: Rows) -> tuple[Rows, Play]:
+        """A row with the weight that it has in the model's likelihood, and the play behind it."""
+        play = self.play(arms, row.context, row.arm, row.value)
+        if self.weight is None:
+            return row, play
+        return row._replace(weight=jnp.where(row.weight == 0, 0, row.weight * self.weight(play))), play
 
 
-def over_arms(function: Callable[..., Any], arms: Array, context: Array, *per_arm: Any) -> Any:
+@pytree
+class Parametric(Belief):
+    """A belief about the parameters of a `Structure`."""
+
+    structure: Structure = static()
+
+
+def outcome_moments(law: Distribution) -> tuple[Scalar, Scalar]:
+    """An outcome's mean and variance; NaN where its distribution does not state them."""
+    try:
+        return jnp.asarray(law.mean, float).reshape(()), jnp.asarray(law.variance, float).reshape(())
+    except NotImplementedError:
+        return jnp.full((), jnp.nan), jnp.full((), jnp.nan)
+
+
+def over_arms(function: Callable[..., Any], arms: ArmTable, context: Array, *per_arm: Any) -> Any:
     """Map `function(play, *entries)` over the arms. What depends on a common context alone is computed once."""
     context = jnp.asarray(context, float)
-    plays = Play(context, jnp.arange(len(arms)), jnp.asarray(arms))
+    plays = Play(context, jnp.arange(len(arms.value)), jax.tree.map(jnp.asarray, arms))
     axes = Play(0 if context.ndim == 2 else None, 0, 0)  # type: ignore[arg-type]
     return jax.vmap(function, (axes, *[0] * len(per_arm)))(plays, *per_arm)

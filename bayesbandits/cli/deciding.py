@@ -10,11 +10,11 @@ from bayesbandits.agent.agent import Agent
 from bayesbandits.agent.refusals import RefusedOutcome
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
+from bayesbandits.data import BadCell
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, tidy
 from bayesbandits.logs.totals import total_among_last
-from bayesbandits.tables import BadCell
-from bayesbandits.tables.labels import loosely
 
 
 def choose(

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import bayesbandits as bb
-from bayesbandits.arms import Arms
 from bayesbandits.cli.settings import Declared, split
+from bayesbandits.data import Schema, cells
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.reader import Log
 from bayesbandits.logs.spelling import labels_from, tidy
 from bayesbandits.models.base import BaseModel
-from bayesbandits.tables import Schema, cells
-from bayesbandits.tables.labels import loosely
 
 _MODELS = ("linear", "logistic", "poisson", "bernoulli", "neural")
 _PLANNERS = {

@@ -16,14 +16,14 @@ from bayesbandits import evaluation
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import fitting, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
+from bayesbandits.data import BadCell, cells
+from bayesbandits.data.labels import NOWHERE, Lookup, listed_in, loosely
 from bayesbandits.evaluation.ledger import CLOSED, has_ledger_columns
 from bayesbandits.evaluation.logged import checked_propensities
 from bayesbandits.logs.chunks import Chunk, Part
 from bayesbandits.logs.reader import Log
 from bayesbandits.logs.spelling import tidy
 from bayesbandits.logs.survey import is_time, role_by_name
-from bayesbandits.tables import BadCell, cells
-from bayesbandits.tables.labels import NOWHERE, Lookup, listed_in, loosely
 
 _MAX_CELLS = 30_000_000
 _SAMPLE = 200

@@ -9,12 +9,12 @@ from typing import Any
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import declaring, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
+from bayesbandits.data import cells
+from bayesbandits.data.titles import entry_order
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.learning import learn_from_log
 from bayesbandits.logs.reader import Log
-from bayesbandits.models import limits
-from bayesbandits.tables import cells
-from bayesbandits.tables.titles import entry_order
+from bayesbandits.models.analysis import limits
 
 
 def fit(

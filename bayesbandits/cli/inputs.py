@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from bayesbandits.cli.settings import Reading
+from bayesbandits.data import BadCell
 from bayesbandits.logs.chunks import Chunk
 from bayesbandits.logs.sources import Source
 from bayesbandits.logs.spelling import Spelling
-from bayesbandits.tables import BadCell
 
 
 @contextlib.contextmanager

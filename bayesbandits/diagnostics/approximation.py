@@ -13,8 +13,8 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.labelled import element_names
 from bayesbandits.diagnostics.outcomes import Traced, Values
@@ -27,6 +27,7 @@ from bayesbandits.diagnostics.rewards import (
     sites_and_rewards,
 )
 from bayesbandits.diagnostics.verdict import Finding
+from bayesbandits.inference.history import History
 from bayesbandits.models.model import Model
 
 MAX_PARETO_K = 0.7
@@ -51,18 +52,20 @@ def check_approximation(
     model: Model, belief: Belief, history: History, rows: Rows, contexts: Contexts, key: PRNGKeyArray
 ) -> Finding:
     """Compare the belief with the exact posterior of the same rows, in each site and each arm's expected reward."""
-    if not belief.relinearises:
+    if belief.inference.exact:
         return Finding("ok", "The posterior is exact.")
     if not len(rows.arm):
         return Finding("skipped", "There are no rows to check the belief against.")
     scope = ""
     if not history.complete:
         # The exact likelihood of older rows is gone. A fit to fewer rows is, as a rule, the harder one to approximate.
-        window, history = history.rows, History(model.prior(), model.schema.width)
+        window, history = history.rows, model.history()
         belief = history.learn(model.prior(), window)
         scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
     count = affordable_draws(model) * (_BATCHES if len(rows.arm) <= _MOST_ROWS_FOR_ALL_BATCHES else 1)
     values, log_density = posterior_draws(model, belief, history, key, count)
+    if log_density is None:
+        return Finding("skipped", "This inference method gives no density for its draws, so they cannot be checked.")
     log_joint = np.asarray(_log_prior(Traced.of(model.given(belief)), outcomes.latent_only(model, values)))
     ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
     weights, k = _importance_weights(ratios)

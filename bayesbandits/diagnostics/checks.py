@@ -6,16 +6,17 @@ import jax
 import numpy as np
 import xarray as xr
 
-from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.protocol import Belief, Moments, Rows
+from bayesbandits.beliefs.protocol import Belief, Moments
+from bayesbandits.data import cells
+from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import fit, outcomes, rewards
 from bayesbandits.diagnostics.approximation import check_approximation
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.diagnostics.verdict import Diagnosis, Finding
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
-from bayesbandits.tables import cells
 
 _FIGURES = ("pareto_k", "mean_shift", "coverage", "dispersion")
 _FEW_PULLS = 10
@@ -38,9 +39,9 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     """
     ratio_key, draw_key, copy_key = jax.random.split(make_key(seed), 3)
     rows = outcomes.weighted_rows(model, history.rows)
-    sample = rows.take(outcomes.spread_positions(len(rows.arm), fit.MAX_ROWS))
-    enough = len(rows.arm) >= fit.MIN_ROWS
-    too_few = Finding("skipped", f"This needs {fit.MIN_ROWS} rows, and there are {len(rows.arm)}.")
+    sample = outcomes.single_rows(rows, fit.MAX_ROWS)[0]
+    enough = len(sample.arm) >= fit.MIN_ROWS
+    too_few = Finding("skipped", f"This needs {fit.MIN_ROWS} rows, and there are {len(sample.arm)}.")
     has_contexts = len(rows.arm) > 0 or not model.schema.width
     contexts = rewards.contexts_or_recent(model, None, rows) if has_contexts else np.zeros((1, model.schema.width))
     if isinstance(model, Model):
@@ -66,7 +67,7 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
 def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complete: bool) -> Finding:
     """An arm with few rows is a problem if it has none, or if it may well be best."""
     labels, pulls = arm_coordinate(model), rewards.count_pulls(model, rows)
-    share = pulls / max(len(rows.arm), 1)
+    share = pulls / max(outcomes.observations(rows), 1)
     few = (pulls < _FEW_PULLS) | (share < 0.1 / len(labels))
     promising = few & (chance > np.maximum(share, 0.1 / len(labels)))
     untried = (pulls == 0) & complete

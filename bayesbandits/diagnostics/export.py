@@ -10,11 +10,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import PRNGKeyArray
 
-from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.diagnostics import nuts, outcomes, rewards
 from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset
 from bayesbandits.diagnostics.outcomes import Values
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
@@ -101,10 +101,8 @@ class _Export:
         self.draws = draws * chains if method == "nuts" else draws
         self.chains = chains if self.draws % chains == 0 else 1
         self.window = outcomes.weighted_rows(model, history.rows)
-        count = len(self.window.arm)
-        positions = outcomes.spread_positions(count, limit or count)
-        self.rows = self.window.take(positions)
-        self.row_numbers = positions + max(history.count - count, 0)
+        self.rows, positions = outcomes.single_rows(self.window, limit or history.capacity)
+        self.row_numbers = positions + max(history.count - len(self.window.arm), 0)
 
     def choose(self, groups: str | Sequence[str] | None) -> list[str]:
         """The groups to build beside the posterior. One that is asked for by name must exist."""
@@ -143,7 +141,8 @@ class _Export:
             )
 
     def warn_if_partial(self, wanted: list[str], capped_on_request: bool) -> None:
-        in_memory, used, total = len(self.window.arm), len(self.rows.arm), self.history.count
+        in_memory, used = outcomes.observations(self.window), len(self.rows.arm)
+        total = self.history.count - len(self.window.arm) + in_memory
         window = f"only the window of the latest {in_memory:,} rows, and not what the belief learned before them"
         if self.method == "nuts" and not self.history.complete:
             warnings.warn(f"NUTS sees {window}; its posterior is wider than the belief's", stacklevel=4)

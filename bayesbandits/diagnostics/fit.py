@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
-from bayesbandits.beliefs.protocol import Moments, Rows
+from bayesbandits.beliefs.protocol import Moments
+from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.diagnostics.outcomes import Values

@@ -7,19 +7,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data.records import Rows
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 
 
-def live_arms(model: BaseModel) -> np.ndarray:
-    """The positions that hold an arm; an agent may keep others spare."""
-    return np.flatnonzero([label is not None for label in model.arms.labels])
-
-
 def arm_coordinate(model: BaseModel) -> np.ndarray:
     """The labels of the live arms."""
-    return coordinate(model.arms.labels[position] for position in live_arms(model))
+    return coordinate(model.arms.live.labels)
 
 
 def coordinate(labels: Iterable[Any], missing: str = "(empty)") -> np.ndarray:
@@ -50,7 +45,7 @@ def site_dataset(
                 coords[dim] = coordinate(site.coords.get(original, range(size)))
     dataset = xr.Dataset(variables, coords)
     if "arm" in dataset.dims:
-        live = live_arms(model)
+        live = model.arms.live.positions
         # A slice spares a copy of what may be hundreds of megabytes.
         dataset = dataset.isel(arm=slice(len(live)) if live[-1] < len(live) else live)
         dataset = dataset.assign_coords(arm=arm_coordinate(model))

@@ -16,11 +16,11 @@ from numpyro.infer import NUTS
 from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import constrain_fn, potential_energy, unconstrain_fn
 
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only
-from bayesbandits.models import densities
+from bayesbandits.models.analysis import densities
+from bayesbandits.models.analysis.tracing import NUMPYRO_LOCK
 from bayesbandits.models.model import Model
-from bayesbandits.models.tracing import NUMPYRO_LOCK
 from bayesbandits.numerics import threefry_key
 
 MAX_PARAMETERS = 5000
@@ -116,7 +116,7 @@ def _chain(
     mean: Array,
     scale: Array,
     rows: Rows,
-    arms: Array,
+    arms: ArmTable,
     start: Array,
     key: PRNGKeyArray,
 ) -> tuple[Values, dict[str, Array]]:

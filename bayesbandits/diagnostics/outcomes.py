@@ -10,14 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution
 
-from bayesbandits.beliefs.protocol import Rows
-from bayesbandits.beliefs.structure import Structure
+from bayesbandits.beliefs.structure import Values
+from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.inference.protocol import Density
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import make_key, padded_size, threefry_key
 
 # Each site's draws, stacked on a leading axis.
-Values = dict[str, Array]
 # What to compute from one row's outcome distribution, its observed outcome and a key.
 Measure = Callable[[Distribution, Array, PRNGKeyArray], Array]
 
@@ -28,12 +28,12 @@ _CHUNK = 2048
 class Traced:
     """A model as a static argument of `jit`. Models that differ only in their arms' labels share a compile."""
 
-    structure: Structure
+    density: Density
     model: Model = dataclasses.field(compare=False)
 
     @classmethod
     def of(cls, model: Model) -> Traced:
-        return cls(model.prior().structure, model)
+        return cls(model.density, model)
 
 
 def log_likelihood(distribution: Distribution, outcome: Array, key: PRNGKeyArray) -> Array:
@@ -70,7 +70,7 @@ def is_discrete(model: Model, values: Values, rows: Rows) -> bool:
     """Whether the model's outcomes are whole numbers."""
 
     def marker(draw: Values, row: Rows) -> Array:
-        distribution, _ = model.outcome(draw, row.context, row.arm, row.value, jnp.asarray(model.arms.table))
+        distribution, _ = model.outcome(draw, row.context, row.arm, row.value, model.arms.table)
         return jnp.zeros((), int if distribution.support.is_discrete else float)
 
     first = jax.tree.map(lambda draws: np.asarray(draws)[0], latent_only(model, values))
@@ -91,6 +91,19 @@ def counted_rows(rows: Rows) -> Rows:
 def weighted_rows(model: BaseModel, rows: Rows) -> Rows:
     """Those rows with the weights that they have in the model's likelihood. A belief would apply these again."""
     return counted_rows(rows._replace(weight=model.weights(rows)))
+
+
+def single_rows(rows: Rows, limit: int) -> tuple[Rows, np.ndarray]:
+    """At most `limit` single observations from all over these rows, which may have counts, and their positions."""
+    if (rows.count != 1).any():
+        rows = rows.unrolled(limit)
+    positions = spread_positions(len(rows.arm), limit)
+    return rows.take(positions), positions
+
+
+def observations(rows: Rows) -> int:
+    """How many observations the rows stand for."""
+    return round(rows.count.sum())
 
 
 def spread_positions(count: int, limit: int) -> np.ndarray:
@@ -119,7 +132,7 @@ def _in_chunks(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _measured(measure: Measure, traced: Traced, values: Values, rows: Rows, arms: Array, key: PRNGKeyArray) -> Array:
+def _measured(measure: Measure, traced: Traced, values: Values, rows: Rows, arms: ArmTable, key: PRNGKeyArray) -> Array:
     def one_row(draw: Values, row: Rows, key: PRNGKeyArray) -> Array:
         distribution, _ = traced.model.outcome(draw, row.context, row.arm, row.value, arms)
         return measure(distribution, row.outcome, key)

@@ -7,10 +7,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import PRNGKeyArray
 
-from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes, rewards
 from bayesbandits.diagnostics.labelled import arm_coordinate
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
@@ -33,8 +34,7 @@ def belief_path(
     The history's window is replayed from the belief held at its start. Under forgetting, rows have today's weights.
     """
     rows = outcomes.counted_rows(history.rows)
-    start = model.prior() if history.folded is None else history.start  # a network keeps no summary of older rows
-    return _replay(model, start, rows, history.count - len(rows.arm), context, points, seed)
+    return _replay(model, history.start(model.prior()), rows, history.count - len(rows.arm), context, points, seed)
 
 
 @in_float64
@@ -62,7 +62,7 @@ def simulated_path(
     played = result.sel(planner=names[0] if planner is None else planner).isel(run=run)
     arm = played["position"].values.astype(int)
     contexts = played["context"].values[:, : model.schema.width] if model.schema.width else np.empty((len(arm), 0))
-    rows = Rows(contexts, arm, model.arms.table[arm, 0], played["outcome"].values, np.ones(len(arm)))
+    rows = Rows.of(contexts, arm, model.arms.table.value[arm], played["outcome"].values)
     return _replay(model, model.prior(), rows, 0, context, points, seed)
 
 
@@ -103,7 +103,7 @@ def _replay(
     pulls = _running_pulls(model, rows, points)
     contexts, ends = rewards.contexts_or_recent(model, context, rows), pulls["round"].values
     # One key for all points, so that Monte Carlo error does not show up as movement.
-    history, key, snapshots = History(belief, model.schema.width), make_key(seed), []
+    history, key, snapshots = belief.inference.history(belief, model.schema.width), make_key(seed), []
     for start, end in itertools.pairwise([0, *ends]):
         belief = history.learn(belief, rows.take(slice(start, end)))
         snapshots.append(snapshot(model, belief, history, contexts, key))

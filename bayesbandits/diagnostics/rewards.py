@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.diagnostics.labelled import arm_coordinate, live_arms, site_dataset
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.diagnostics.labelled import arm_coordinate, site_dataset
 from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only, spread_positions
+from bayesbandits.inference.history import History
+from bayesbandits.inference.protocol import Draws
 from bayesbandits.models.base import BaseModel
-from bayesbandits.models.draws import Draws
 from bayesbandits.models.model import Model
 
 Contexts = Float[np.ndarray, "contexts *arms width"]
@@ -31,13 +32,13 @@ _NUMBERS_IN_MEMORY = 10_000_000
 
 def encode_contexts(model: BaseModel, context: Any) -> Contexts:
     """One round's context in any form that `choose` takes, or else many rounds' contexts."""
-    if model.schema.is_many(context, model.arms.labels):
-        return model.schema.encode_many(context, model.arms.labels)
+    if model.schema.is_many(context, model.arms.live):
+        return model.schema.encode_many(context, model.arms.live)
     try:
-        return model.schema.encode_one(context, model.arms.labels)[None]
+        return model.schema.encode_one(context, model.arms.live)[None]
     except ValueError as error:
         try:
-            return model.schema.encode_many(context, model.arms.labels)
+            return model.schema.encode_many(context, model.arms.live)
         except ValueError:
             raise error from None
 
@@ -82,12 +83,12 @@ def posterior_draws(model: Model, belief: Belief, history: History, key: PRNGKey
 def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
     """The expected rewards that these draws of the sites imply."""
     draws = _from_sites(Traced.of(model), latent_only(model, values), contexts, model.arms.table)
-    return np.asarray(draws)[..., live_arms(model)]
+    return np.asarray(draws)[..., model.arms.live.positions]
 
 
 def rewards_from_belief(model: BaseModel, belief: Belief, key: PRNGKeyArray, n: int, contexts: Contexts) -> RewardDraws:
     """Draws through the `Belief` protocol alone, which serves a model without sites."""
-    return np.asarray(_from_belief(belief, jax.random.split(key, n), contexts))[..., live_arms(model)]
+    return np.asarray(_from_belief(belief, jax.random.split(key, n), contexts))[..., model.arms.live.positions]
 
 
 def sites_and_rewards(model: BaseModel, values: Values, draws: RewardDraws) -> xr.Dataset:
@@ -107,32 +108,31 @@ def pulled_arms(model: BaseModel, rows: Rows) -> Float[np.ndarray, " rows"]:
 
     A logged number that is not on the list counts for the nearest arm, if it lies within half the usual gap.
     """
-    live = live_arms(model)
+    live = model.arms.live.positions
     if not model.any_number:
         index = np.full(len(model.arms), -1)
         index[live] = np.arange(len(live))
         return index[rows.arm]
-    order = np.argsort(model.arms.table[live, 0])
-    numbers = model.arms.table[live[order], 0]
+    order = np.argsort(model.arms.table.value[live])
+    numbers = model.arms.table.value[live[order]]
     nearest = np.searchsorted((numbers[1:] + numbers[:-1]) / 2, rows.value)
     reach = np.median(np.diff(numbers)) / 2 if len(numbers) > 1 else 0.0
     return np.where(np.abs(rows.value - numbers[nearest]) <= reach, order[nearest], -1)
 
 
 def count_pulls(model: BaseModel, rows: Rows) -> Float[np.ndarray, " live_arms"]:
-    """How many of the rows each live arm has."""
-    return np.bincount(pulled_arms(model, rows) + 1, minlength=len(live_arms(model)) + 1)[1:]
+    """How many of the observations each live arm has."""
+    pulls = np.bincount(pulled_arms(model, rows) + 1, rows.count, len(model.arms.live.labels) + 1)[1:]
+    return pulls.round().astype(int)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _from_sites(traced: Traced, values: Values, contexts: Array, arms: ArrayLike) -> Array:
-    table = jnp.asarray(arms)
-
+def _from_sites(traced: Traced, values: Values, contexts: Array, arms: ArmTable) -> Array:
     def all_arms(draw: Values, context: Array) -> Array:
         def one_arm(context: Array, position: Array) -> Array:
-            return traced.model.outcome(draw, context, position, table[position, 0], table, fresh=True)[1]
+            return traced.model.outcome(draw, context, position, arms.value[position], arms, fresh=True)[1]
 
-        return jax.vmap(one_arm, (0 if context.ndim == 2 else None, 0))(context, jnp.arange(len(table)))
+        return jax.vmap(one_arm, (0 if context.ndim == 2 else None, 0))(context, jnp.arange(len(arms.value)))
 
     return jax.lax.map(lambda draw: jax.vmap(all_arms, (None, 0))(draw, contexts), values)
 

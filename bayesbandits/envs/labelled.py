@@ -12,11 +12,11 @@ import pandas as pd
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits import models
-from bayesbandits.arms import Arms
 from bayesbandits.beliefs.protocol import Context, PerArm
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
 from bayesbandits.envs.protocol import Env
 from bayesbandits.models.model import Model
-from bayesbandits.tables import Schema
 
 World = tuple[Array, Array]  # the order of the rows, and the current row's class
 
@@ -69,7 +69,7 @@ class Classification(Env):
         if schema == self.schema or not (schema.columns and self.schema.columns):
             return super().encoded_for(schema)
         env = copy.copy(self)
-        env._schema, env.features = schema, schema.encode_many(self.schema.decode(self.features), self.labels)
+        env._schema, env.features = schema, schema.encode_many(self.schema.decode(self.features), self.arms.live)
         return env
 
     def start(self, key: PRNGKeyArray) -> World:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from bayesbandits.arms import Arms
 from bayesbandits.beliefs.protocol import Context, PerArm
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
 from bayesbandits.models.base import BaseModel
-from bayesbandits.tables import Schema
 
 
 class Env(abc.ABC):

@@ -8,17 +8,16 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
+from bayesbandits.beliefs.structure import Values
 from bayesbandits.envs import noise
 from bayesbandits.envs.protocol import Env
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key, threefry_key
 
 POSTERIOR_DRAWS = 4096
-
-Values = dict[str, Array]
 
 
 class Learner(Protocol):
@@ -66,11 +65,11 @@ class Rehearsal(Env):
         return jnp.asarray(law.sample(threefry_key(key)), float)
 
     def available(self, world: Values, context: Context) -> Bool[Array, " arms"]:
-        return jnp.array([label is not None for label in self.arms.labels])
+        return jnp.asarray(self.arms.live.mask)
 
     def _play(self, world: Values, context: Context, arm: Array) -> tuple[dist.Distribution, Array]:
-        table = jnp.asarray(self.arms.table)
-        return self.model.outcome(world, context if context.ndim == 1 else context[arm], arm, table[arm, 0], table)
+        table, played = self.arms.table, context if context.ndim == 1 else context[arm]
+        return self.model.outcome(world, played, arm, jnp.asarray(table.value)[arm], table)
 
 
 @in_float64
@@ -88,7 +87,7 @@ def from_model(model: Model | Learner, contexts: Any = None) -> Rehearsal:
         )
     history = agent.history.copy() if agent else None
     if contexts is not None or not source.schema.width:
-        rows = source.schema.encode_many(contexts, source.arms.labels, rows=1 if contexts is None else None)
+        rows = source.schema.encode_many(contexts, source.arms.live, rows=1 if contexts is None else None)
     else:
         rows = np.array(history.rows.context if history else [])
     if not len(rows):

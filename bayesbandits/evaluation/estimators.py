@@ -7,11 +7,11 @@ import numpy as np
 import xarray as xr
 from scipy.special import stdtrit
 
+from bayesbandits.data.keyed import columns_in_arm_order
+from bayesbandits.data.labels import NOWHERE, listed_in
 from bayesbandits.evaluation.ledger import closed_rows, is_ledger
 from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
-from bayesbandits.tables.keyed import columns_in_arm_order
-from bayesbandits.tables.labels import NOWHERE, listed_in
 
 ESTIMATORS = ("ips", "snips", "dr")
 _ENOUGH_ROWS = 30

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayesbandits.tables import Schema, cells
+from bayesbandits.data import Schema, cells
 
 _COLUMNS = ("id", "time", "arm", "propensity", "status", "outcome", "available")
 # Among the other decisions, the clicks have come and their absence has not.

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayesbandits.arms import Arms
-from bayesbandits.tables import BadCell, Column, Schema, cells
-from bayesbandits.tables.keyed import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
-from bayesbandits.tables.labels import NOWHERE, listed_in
+from bayesbandits.data import BadCell, Column, Schema, cells
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.keyed import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
+from bayesbandits.data.labels import NOWHERE, listed_in
 
 _MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
 _RUN = 100

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from bayesbandits.data import BadCell, Schema, cells
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.spelling import Spelling, tidy
-from bayesbandits.tables import BadCell, Schema, cells
-from bayesbandits.tables.labels import loosely
 
 # A million cells of text take about 60 MB.
 CELLS = 1_000_000

@@ -16,10 +16,10 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, looks_like_number, tidy
 from bayesbandits.logs.totals import total_among_last
-from bayesbandits.tables.labels import loosely
 
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 _SEPARATORS = ",;\t|"

@@ -14,10 +14,11 @@ import numpy as np
 from rich.console import Console
 
 from bayesbandits.agent.agent import Agent
-from bayesbandits.beliefs.history import History, chunks
 from bayesbandits.beliefs.parametric import Evidence, Parametric
 from bayesbandits.beliefs.passes import fit_in_passes
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Rows
+from bayesbandits.inference.history import History, chunks
 from bayesbandits.logs.chunks import BadLog, Part
 from bayesbandits.logs.csv_files import CsvFile
 from bayesbandits.logs.extras import require

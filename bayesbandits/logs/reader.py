@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data import Schema, cells
+from bayesbandits.data.records import Rows
+from bayesbandits.data.titles import entry_order
 from bayesbandits.evaluation.ledger import has_ledger_columns
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.sources import Source
 from bayesbandits.logs.spelling import Spelling
 from bayesbandits.logs.survey import Survey, role_by_name
 from bayesbandits.models.base import BaseModel
-from bayesbandits.tables import Schema, cells
-from bayesbandits.tables.titles import entry_order
 
 
 def read_log(

@@ -16,13 +16,13 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import pandas as pd
 
+from bayesbandits.data import cells
 from bayesbandits.logs.chunks import BadLog, Chunk, Part
 from bayesbandits.logs.csv_files import OPENERS, CsvFile
 from bayesbandits.logs.decimal_marks import Marks, Settled
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling
 from bayesbandits.logs.typed_parts import FrameRows, ParquetRows
-from bayesbandits.tables import cells
 
 _LOG_NAME = re.compile(rf".*\.(parquet|pq|[ct]sv({'|'.join(map(re.escape, OPENERS))})?)", re.IGNORECASE)
 # In a folder, these would be rows that go missing, and those are surely no rows.

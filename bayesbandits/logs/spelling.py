@@ -9,8 +9,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from bayesbandits.tables import BadCell, cells
-from bayesbandits.tables.labels import NOWHERE, Lookup
+from bayesbandits.data import BadCell, cells
+from bayesbandits.data.labels import NOWHERE, Lookup
 
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _AMOUNT = re.compile(

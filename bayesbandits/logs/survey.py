@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from bayesbandits.data import MAX_LEVELS, Column
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import BadLog, Chunk, Part
 from bayesbandits.logs.spelling import Spelling, labels_from, looks_like_number
 from bayesbandits.logs.totals import SummaryRows
-from bayesbandits.tables import MAX_LEVELS, Column
-from bayesbandits.tables.labels import loosely
 
 MAX_ARMS = 10_000
 _MAX_PRICES = 100

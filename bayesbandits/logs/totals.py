@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import Chunk
 from bayesbandits.logs.spelling import tidy
-from bayesbandits.tables.labels import loosely
 
 # As spreadsheets and their users write them, in several languages.
 _TOTALS = frozenset(

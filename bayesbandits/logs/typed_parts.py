@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling, tidy
-from bayesbandits.tables.labels import loosely
 
 # A large file is split, so that a cluster can share it.
 _PART_ROWS = 2_000_000

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesbandits.arms import Arms
-from bayesbandits.beliefs.protocol import Belief, Rows
-from bayesbandits.tables import BadCell, Schema, cells
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import BadCell, Schema, cells
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.records import Rows
+from bayesbandits.inference.history import History
 
 # How a model is read. A stored agent keeps the edition that it was made with, since its belief rests on that.
 # In the first, `handlers.scale` and `substitute` had no effect, an unexpected empty number was the example's mean,
@@ -23,6 +25,8 @@ class BaseModel(abc.ABC):
 
     arms: Arms
     schema: Schema
+    # The names of what is observed of a decision.
+    outcomes: tuple[str, ...] = ("y",)
     # For a built-in model: its name in `bb.models` and its other settings, as plain data that can be stored.
     recipe: tuple[str, dict[str, Any]] | None = None
     # Whether logged rows may hold numbers that are not on the list of arms.
@@ -36,6 +40,11 @@ class BaseModel(abc.ABC):
     @abc.abstractmethod
     def prior(self) -> Belief:
         """The belief before any outcome."""
+
+    def history(self) -> History:
+        """An empty history, which starts from the prior."""
+        prior = self.prior()
+        return prior.inference.history(prior, self.schema.width)
 
     @abc.abstractmethod
     def with_arms(self, arms: Arms) -> BaseModel:
@@ -88,10 +97,10 @@ class BaseModel(abc.ABC):
         outcome = _outcome_column(outcomes)
         if len(outcome) != len(position):
             raise ValueError(f"got {len(position)} arms but {len(outcome)} outcomes; pass one of each for every row")
-        context = self.schema.encode_many(contexts, current.labels, rows=len(position))
+        context = self.schema.encode_many(contexts, current.live, rows=len(position))
         if context.ndim == 3:
             context = context[np.arange(len(position)), position]
-        rows = Rows(context, position, value, outcome, np.ones(len(position)))
+        rows = Rows.of(context, position, value, outcome)
         for row in np.flatnonzero(~self.possible_outcomes(rows))[:1]:
             problem = self.outcome_problem(context[row], position[row], value[row], outcome[row])
             raise BadCell(int(row), "outcome", f"{outcome[row]:g} {problem}; correct or drop that row")

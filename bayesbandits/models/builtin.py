@@ -14,12 +14,13 @@ import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
 
-from bayesbandits.arms import Arms
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.records import Rows
+from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION
-from bayesbandits.models.engine import Engine
 from bayesbandits.models.model import Model
-from bayesbandits.tables import Schema
 
 # Default prior sds of an intercept and of a slope: on the link scale, or in noise sds for the linear model.
 _DEFAULT_SDS = {"logistic": (3.0, 1.0), "poisson": (5.0, 1.0), "linear": (30.0, 3.0)}
@@ -120,9 +121,11 @@ class BuiltIn(Model):
         is_idle = _GAP_SITE in self.sites and not np.isnan(rows.context[:, np.hstack(self.schema.gap_columns)]).any()
         return [_GAP_SITE] * is_idle
 
-    def _new_engine(self) -> Engine:
+    def _new_traced(self) -> TracedModel:
         arms = self.arms
-        return _shared_engine(self.fn, self.schema, len(arms), arms.table.shape[1] - 2, arms.has_payoff, self.edition)
+        return _shared_traced(
+            self.fn, self.schema, len(arms), arms.table.features.shape[1], arms.has_payoff, self.edition
+        )
 
 
 @functools.lru_cache(maxsize=8)
@@ -134,10 +137,10 @@ def _in_units(model: BuiltIn, origin: float, unit: float) -> Model:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared_engine(fn: Any, schema: Schema, count: int, features: int, payoff: bool, edition: int) -> Engine:
+def _shared_traced(fn: Any, schema: Schema, count: int, features: int, payoff: bool, edition: int) -> TracedModel:
     arms = Arms.of(count, [[0.0] * features] * count if features else None, [1.0] * count if payoff else None)
     anchor = ("baseline" if features else "intercept") if getattr(fn, "learns_its_unit", False) else None
-    return Engine(fn, schema, arms, anchor, edition)
+    return TracedModel(fn, schema, arms, anchor, edition)
 
 
 def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff: Any, **settings: Any) -> Model:

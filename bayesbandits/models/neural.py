@@ -8,21 +8,22 @@ from typing import Any, Literal
 import numpy as np
 from flax import nnx
 
-from bayesbandits.arms import Arms
 from bayesbandits.beliefs.neural.base import NeuralBelief, Settings
-from bayesbandits.beliefs.neural.full import FullBelief
 from bayesbandits.beliefs.neural.inputs import Encoder
-from bayesbandits.beliefs.neural.last_layer import WIDTH, LastLayerBelief
 from bayesbandits.beliefs.neural.network import Body, Network, built_in_body
 from bayesbandits.beliefs.neural.outcomes import Binary, Normal
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.records import Rows
+from bayesbandits.inference.neural.base import NeuralInference
+from bayesbandits.inference.neural.full import GaussNewton
+from bayesbandits.inference.neural.last_layer import WIDTH, ReplayedAdam
 from bayesbandits.models.base import EDITION, FIRST_EDITION, BaseModel
 from bayesbandits.numerics import in_float64
-from bayesbandits.tables import Schema
 
 # The most that the weights with their optimiser, the covariance, or the replay may each take.
 MAX_BYTES = 2**30
-_FORMS: dict[str, type[NeuralBelief]] = {"default": LastLayerBelief, "paper": FullBelief}
+_FORMS: dict[str, NeuralInference] = {"default": ReplayedAdam(), "paper": GaussNewton()}
 _DEFAULTS = {
     "default": {"width": WIDTH, "depth": 2, "learning_rate": 0.02},
     "paper": {"width": 32, "depth": 1, "learning_rate": 1.0},
@@ -120,8 +121,7 @@ class NeuralModel(BaseModel):
         self._settings = self._settings_for(arms)
 
     def prior(self) -> NeuralBelief:
-        live = sum(label is not None for label in self.arms.labels)
-        return _FORMS[self._options["form"]].start(self.arms.table, live, self._settings)
+        return _FORMS[self._options["form"]].prior(self._settings, self.arms.table, len(self.arms.live.labels))
 
     def with_arms(self, arms: Arms) -> NeuralModel:
         model = copy.copy(self)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from bayesbandits import models
-from bayesbandits.arms import Arms
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
 from bayesbandits.models.base import BaseModel
-from bayesbandits.tables import Schema
 
 
 def from_recipe(recipe: tuple[str, dict[str, Any]], arms: Arms, schema: Schema) -> BaseModel:

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import xarray as xr
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
+from bayesbandits.data.records import Request
 
 # An estimated propensity p has a standard error of sqrt(p (1 - p) / PROPENSITY_DRAWS), at most 0.008.
 PROPENSITY_DRAWS = 4096
@@ -25,6 +26,11 @@ class Situation(NamedTuple):
     plan: Any = None  # what `Planner.solve` returned
     state: Any = None  # what `Planner.start`, `advance` or `observe` returned last
     key: Any = None  # for `advance`: a random key of this round's own
+
+    @classmethod
+    def of(cls, belief: Belief, request: Request, plan: PyTree, state: PyTree) -> Situation:
+        """The situation in which a request arrives."""
+        return cls(belief, request.context, request.available, plan, state)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from bayesbandits.simulation import executors
 from bayesbandits.simulation.cores import CORES
 from bayesbandits.simulation.entries import Entry, entries_of
 from bayesbandits.simulation.job import Job, bytes_of
-from bayesbandits.simulation.replay import blank_rows, checkpoints
+from bayesbandits.simulation.refits import blank_rows
 from bayesbandits.simulation.rounds import Played, Setup, run_seeds
 
 MAX_RESULT_BYTES = 8 * 2**30
@@ -113,7 +113,7 @@ def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, 
     state = planner.start(plan, entry.belief)
     aligned = np.array_equal(entry.slots, np.arange(len(entry.env.arms)))
     setup = jax.device_put(Setup(entry.env, entry.slots, plan, planner, width, aligned))
-    refits = checkpoints(entry.history, rounds) if entry.belief.relinearises else []
+    refits = entry.history.checkpoints(rounds)
     replay_bytes = bytes_of(blank_rows(entry.history, refits[-1])) if refits else 1
     widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, state)), _REPLAY_BYTES // replay_bytes)
     return Job(entry, setup, state, rounds, refits, chunk or _chunk_size(runs, widest), record)
@@ -143,7 +143,7 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
     )
     if not record:
         return result
-    labels = [label for entry in entries for label in entry.model.arms.labels if label is not None]
+    labels = [label for entry in entries for label in entry.model.arms.live.labels]
     numeric = all(isinstance(label, int | float) for label in labels)
     return result.assign(
         arm=(dims, np.empty(shape, np.array(labels).dtype if numeric else object)),

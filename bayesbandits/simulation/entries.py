@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesbandits.arms import Arms
-from bayesbandits.beliefs.history import History
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import cells
+from bayesbandits.data.arms import Arms
 from bayesbandits.envs.protocol import Env
 from bayesbandits.envs.rehearsal import is_learner
+from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
-from bayesbandits.tables import cells
 
 
 class Entry(NamedTuple):
@@ -44,8 +44,7 @@ def _entry(name: Any, env: Env, pair: Any) -> Entry:
         raise ValueError(f"{name!r} is not a planner; pass one such as bb.UCB(), or a pair (model, planner)")
     source, planner = env.model if pair[0] is None else pair[0], pair[1]
     if isinstance(source, BaseModel):
-        model, belief = source, source.prior()
-        history = History(belief, model.schema.width)
+        model, belief, history = source, source.prior(), source.history()
     elif is_learner(source):
         model, belief, history = source.model, source.belief, source.history.copy()
     else:
@@ -60,7 +59,7 @@ def _entry(name: Any, env: Env, pair: Any) -> Entry:
 
 def _slots(ours: Arms, theirs: Arms) -> np.ndarray:
     """The environment's position of each of the model's arms: by label, or in order if either only counts them."""
-    mine, offered = ([label for label in arms.labels if label is not None] for arms in (ours, theirs))
+    mine, offered = list(ours.live.labels), list(theirs.live.labels)
     counted = any(
         not arms.numeric and live == list(range(len(live))) for arms, live in [(ours, mine), (theirs, offered)]
     )

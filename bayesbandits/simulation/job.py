@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesbandits import step
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data.records import Rows, Status
+from bayesbandits.jax_internals import calls_lapack
 from bayesbandits.numerics import in_float64
 from bayesbandits.simulation import rounds as compiled
 from bayesbandits.simulation.cores import LAPACK_TURN
 from bayesbandits.simulation.entries import Entry
-from bayesbandits.simulation.replay import Replay
+from bayesbandits.simulation.refits import Histories
 from bayesbandits.simulation.rounds import BLOCK, Played, Setup
 
 
@@ -41,7 +41,7 @@ class Job:
         runs = compiled.begin.eval_shape(*start)
         programs = [compiled.begin.lower(*start), compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0))]
         if self.refits:
-            programs.append(self._replay().program(runs.belief))
+            programs.append(self._histories().program(runs.belief))
         return programs
 
     @in_float64
@@ -51,16 +51,16 @@ class Job:
         padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
         with LAPACK_TURN:
             runs = jax.block_until_ready(compiled.begin(self.setup, self.entry.belief, self.state, padded))
-        replay, kept = self._replay() if self.refits else None, []
+        histories, kept = self._histories() if self.refits else None, []
         for first, last in itertools.pairwise(sorted({*range(0, self.rounds, BLOCK), *self.refits, self.rounds})):
             with LAPACK_TURN if self._rounds_call_lapack else contextlib.nullcontext():
                 runs, log, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(last - first))
                 played = Played._make(np.asarray(part)[: last - first].swapaxes(0, 1) for part in log)
             self._check(played, np.asarray(healthy), runs.state, first_run, first)
-            if replay and last <= self.refits[-1]:
-                replay.append(self._rows(played))
+            if histories and last <= self.refits[-1]:
+                histories.append(self._rows(played))
                 if last in self.refits:
-                    runs = runs._replace(belief=replay.refit(runs.belief))
+                    runs = runs._replace(belief=histories.refit(runs.belief))
             kept.append([np.array(part[:size]) for part in played[: None if self.record else 1]])
             tick(size * (last - first))
         parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
@@ -68,25 +68,25 @@ class Job:
 
     @functools.cached_property
     def _rounds_call_lapack(self) -> bool:
-        return "@lapack_" in self.programs[1].as_text()
+        return calls_lapack(self.programs[1])
 
-    def _replay(self) -> Replay:
-        return Replay(self.entry.history, self.refits[-1], self.chunk)
+    def _histories(self) -> Histories:
+        return Histories(self.entry.history, self.refits[-1], self.chunk)
 
     def _rows(self, played: Played) -> Rows:
-        value = self.entry.model.arms.table[played.arm, 0]
-        return Rows(played.context, played.arm, value, played.outcome, np.ones(played.arm.shape))
+        value = self.entry.model.arms.table.value[played.arm]
+        return Rows.of(played.context, played.arm, value, played.outcome)
 
     def _check(self, played: Played, healthy: np.ndarray, states: Any, first_run: int, first_round: int) -> None:
         """Turn the first sign of trouble into an error that names its cause."""
         name, model = self.entry.name, self.entry.model
-        failed = played.arm == step.NO_ARM
+        failed = played.arm == Status.NO_ARM
         trouble = failed | ~np.isfinite(played.regret + played.outcome) | ~healthy[:, None]
         if first_round < BLOCK or trouble.any():
             # A mismatch shows at once, so the opening rounds are enough, until something breaks.
             rows = self._rows(played).take(np.cumsum(failed, axis=1) == 0)
             for row in np.flatnonzero(~model.possible_outcomes(rows))[:1]:
-                context, arm, value, outcome, _ = rows.take(row)
+                (context, arm, value, *_), outcome = rows.take(row), rows.outcome[row]
                 raise ValueError(
                     f"{name!r} cannot play here: the environment gave the outcome {outcome:g}, which for this model "
                     f"{model.outcome_problem(context, arm, value, outcome)}; use env.model, or a model of such outcomes"
@@ -94,7 +94,7 @@ class Job:
         for run in np.flatnonzero(trouble.any(axis=1))[:1]:
             round = first_round + (np.argmax(trouble[run]) if healthy[run] else trouble.shape[1] - 1) + 1
             if not healthy[run]:
-                cause = self.entry.belief.failure
+                cause = self.entry.belief.inference.failure
             elif failed[run, at := round - first_round - 1]:
                 state = jax.tree.map(operator.itemgetter(run), states)
                 self.setup.planner.check_context(self.setup.plan, played.context[run, at], state)

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from bayesbandits import step
-from bayesbandits.beliefs.protocol import Belief, Rows
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Request, Rows
 from bayesbandits.envs.protocol import Env
-from bayesbandits.numerics import make_key, pytree, static, with_usable_key
+from bayesbandits.numerics import make_key, pytree, same_types, static, with_usable_key
 from bayesbandits.planners.protocol import Planner, Situation
 
 # The most rounds in one compiled call. Their number is data, so one program serves every length of run.
@@ -59,10 +60,6 @@ def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
     return lambda *args: jax.tree.map(lambda x: jnp.asarray(x)[None], function(*jax.tree.map(lambda x: x[0], args)))
 
 
-def _like(new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new, old)
-
-
 def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 2"]:
     """Each run's seeds for the environment and for the planner. A run's do not depend on how many there are."""
     words = np.random.SeedSequence(entropy).generate_state(2 * runs, np.uint64)
@@ -90,7 +87,7 @@ def show_round(env: Env, world: Any, stream: PRNGKeyArray, round: Array) -> tupl
     """The world in this round, its context, and the key of its outcome, whichever arm is played."""
     context_key, noise_key = jax.random.split(jax.random.fold_in(stream, round))
     moved, context = env.step(world, context_key, round)
-    return _like(moved, world), jnp.zeros(0) if context is None else jnp.asarray(context, float), noise_key
+    return same_types(moved, world), jnp.zeros(0) if context is None else jnp.asarray(context, float), noise_key
 
 
 def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
@@ -104,12 +101,13 @@ def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
     context = shown if setup.width else jnp.zeros(0)
     if not setup.aligned:
         context, available = context[slots] if context.ndim == 2 else context, available[slots] & (slots >= 0)
-    situation = Situation(run.belief, context, available, setup.plan, run.state)
-    arm, state = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
+    situation = Situation.of(run.belief, Request(context, available), setup.plan, run.state)
+    (arm, _, _), state = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
     env_arm = arm if setup.aligned else slots[arm]
     outcome = jnp.asarray(env.outcome(world, shown, env_arm, noise_key), float).reshape(())
-    belief, state = step.observe(setup.planner, situation._replace(state=state), arm, outcome)
-    played = Played(best - rewards[env_arm], arm, outcome, context if context.ndim == 1 else context[arm])
+    row = run.belief.row(context, arm, outcome[None], jnp.ones(()))
+    belief, state = step.observe(setup.planner, situation._replace(state=state), row)
+    played = Played(best - rewards[env_arm], arm, outcome, row.context)
     return run._replace(world=world, belief=belief, state=state), played
 
 
@@ -141,15 +139,15 @@ def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, P
     def play(index: Array, carry: tuple[Run, Played]) -> tuple[Run, Played]:
         runs, played = traced(carry[0], first + index)
         store = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return runs, jax.tree.map(store, carry[1], _like(played, carry[1]))
+        return runs, jax.tree.map(store, carry[1], same_types(played, carry[1]))
 
     number = jnp.zeros((BLOCK, size))
     log = Played(number, number.astype(jnp.int32), number, jnp.zeros((BLOCK, size, setup.width)))
     runs, log = jax.lax.fori_loop(0, count, play, (runs, log))
-    return runs, log, _over_runs(lambda belief: belief.healthy, size)(runs.belief)
+    return runs, log, _over_runs(lambda belief: belief.inference.healthy(belief), size)(runs.belief)
 
 
 @jax.jit
-def refit(beliefs: Any, rows: Rows, folded: Any) -> Belief:
+def refit(beliefs: Belief, rows: Rows, folded: Any) -> Belief:
     """Relinearise each run's belief. One run at a time, so that each takes only the Newton steps that it needs."""
-    return jax.lax.map(lambda run: run[0].refit(run[1], run[2]), (beliefs, rows, folded))
+    return jax.lax.map(lambda run: beliefs.inference.refit(*run), (beliefs, rows, folded))

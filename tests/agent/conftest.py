@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import bayesbandits as bb
-from bayesbandits.arms import Arms
+from bayesbandits.data.arms import Arms
 
 
 @pytest.fixture(scope="session")
@@ -86,7 +86,7 @@ def clock(monkeypatch):
         def time(cls):
             return cls.now
 
-    monkeypatch.setattr("bayesbandits.agent.desk.time", Clock)
+    monkeypatch.setattr("bayesbandits.agent.state.time", Clock)
     return Clock
 
 

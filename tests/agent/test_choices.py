@@ -166,7 +166,7 @@ def test_an_interrupted_round_leaves_the_agent_usable(line, monkeypatch, assert_
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("bayesbandits.agent.tape._number", interrupt)
+        patch.setattr("bayesbandits.runtime.recording._number", interrupt)
         agent.choose([1, 2])
     assert agent.choose([1, 2]).arm == twin.choose([1, 2]).arm
     assert_same(agent.belief, twin.belief)

@@ -16,7 +16,7 @@ import pytest
 import bayesbandits as bb
 from bayesbandits import step
 from bayesbandits.agent import access, encoding, storage
-from bayesbandits.agent.desk import DuplicateOutcome
+from bayesbandits.agent.state import DuplicateOutcome
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,17 +9,17 @@ import pytest
 import scipy.stats
 
 import bayesbandits as bb
-from bayesbandits.beliefs.history import History
+from bayesbandits.inference.history import History
 from bayesbandits.numerics import make_key, standard_gamma
 
 
 def in_one_batch(model, rows):
-    return History(model.prior(), model.schema.width).learn(model.prior(), rows)
+    return model.history().learn(model.prior(), rows)
 
 
 def one_by_one(model, rows):
     with jax.enable_x64(True):
-        return jax.lax.scan(lambda belief, row: (belief.condition(row), None), model.prior(), rows)[0]
+        return jax.lax.scan(lambda belief, row: (belief.inference.update(belief, row), None), model.prior(), rows)[0]
 
 
 def mixed(context, arm, n_arms):

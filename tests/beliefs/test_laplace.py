@@ -11,30 +11,30 @@ import scipy.special
 import scipy.stats
 
 import bayesbandits as bb
-from bayesbandits.beliefs.history import History
-from bayesbandits.beliefs.newton import eigen
+from bayesbandits.inference.history import History
+from bayesbandits.linalg import eigen
 from bayesbandits.beliefs.passes import fit_in_passes
 from bayesbandits.numerics import make_key
 
 NOTHING = np.zeros(0)
-condition = jax.jit(lambda belief, row: belief.condition(row))
+condition = jax.jit(lambda belief, row: belief.inference.update(belief, row))
 scores = jax.jit(lambda belief, context: belief.scores(context))
 
 
 def batch(model, contexts, arms, outcomes):
-    history = History(model.prior(), model.schema.width)
+    history = model.history()
     return history.learn(model.prior(), model.rows(contexts, arms, outcomes)), history
 
 
 def live(model, contexts, arms, outcomes):
     """Row by row, with the refits that an agent makes."""
     belief, rows = model.prior(), model.rows(contexts, arms, outcomes)
-    history = History(belief, model.schema.width)
+    history = belief.inference.history(belief, model.schema.width)
     with jax.enable_x64(True):
         for row in map(rows.take, range(len(arms))):
             belief = condition(belief, row)
             history.append(row)
-            belief = history.refit(belief) if history.refit_due(belief.drifted) else belief
+            belief = history.refit(belief) if history.refit_due(belief.inference.drifted(belief)) else belief
     return belief, history
 
 
@@ -96,7 +96,7 @@ def test_folded_rows_and_passes_agree_with_one_fit(clicks):
     model, x, arm, y = clicks
     mean, sd = link(batch(model, x, arm, y)[0], x[0])
     rows, belief = model.rows(x, arm, y), model.prior()
-    history = History(belief, 9)
+    history = belief.inference.history(belief, 9)
     history.capacity = 2048
     for start in range(0, 6000, 1000):
         belief = history.learn(belief, rows.take(slice(start, start + 1000)))
@@ -198,7 +198,7 @@ def test_a_row_with_no_finite_likelihood_changes_nothing():
         numpyro.sample("y", dist.Poisson(jnp.exp(numpyro.sample("w", dist.Normal(0.0, 1.0)) * jnp.log(context[0]))))
 
     model = bb.Model(on_log_scale, 1, 1)
-    history = History(model.prior(), 1)
+    history = model.history()
     with pytest.raises(ValueError, match="nothing was learned"):
         history.learn(model.prior(), model.rows([[1.0], [-1.0]], [0, 0], [1, 1]))
     assert history.count == 0

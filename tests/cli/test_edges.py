@@ -47,7 +47,7 @@ def test_a_model_that_is_too_large_is_refused_before_it_is_built(cli, monkeypatc
     log = pd.DataFrame({"arm": rows % 130, "y": rows % 2, **columns})
     log.to_csv("log.csv", index=False)
     assert "130 arms with 1,001 parameters each" in cli(FIT, "--model", "logistic").err
-    monkeypatch.setattr("bayesbandits.models.limits._memory", lambda: 7e9)
+    monkeypatch.setattr("bayesbandits.models.analysis.limits._memory", lambda: 7e9)
     with pytest.raises(ValueError, match=r"13.5 GB of memory to learn, and there are 7.0.*shared_slope"):
         bb.models.logistic(130, log[list(columns)])
 

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import expit
 
 import bayesbandits as bb
-from bayesbandits.beliefs import history
+from bayesbandits.inference import history
 from bayesbandits.cli.app import run
 from bayesbandits.logs import csv_files
 from bayesbandits.logs.learning import learn_from_log

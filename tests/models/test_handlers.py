@@ -17,7 +17,7 @@ from numpyro.infer.util import log_density
 from scipy import integrate, stats
 
 import bayesbandits as bb
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data.records import Rows
 
 ARMS = 3
 EXAMPLE = pd.DataFrame({"x": [-1.0, 1.0], "shop": ["p", "q"]})
@@ -97,14 +97,14 @@ def test_the_density_is_numpyros_on_generated_models(seed):
 
     @jax.jit
     def densities(free, x, shop, arm):
-        values = model._engine.joint.constrain(free)
+        values = model._traced.joint.constrain(free)
         law = model.outcome(values, jnp.array([x, shop]), arm, arm, model.arms.table)[0]
         theirs = log_density(function, ({"x": x, "shop": shop}, arm), {}, values | {"y": outcome})[0]
         return model.log_prior(values), law.log_prob(outcome), theirs
 
     with jax.enable_x64(True):
         for x, shop, arm in [(-0.7, 0, 0), (1.3, 1, 1), (0.4, 1, 2)]:
-            free = {name: rng.normal(0, 0.5, each.shape) for name, each in model._engine.joint.free_shapes.items()}
+            free = {name: rng.normal(0, 0.5, each.shape) for name, each in model._traced.joint.free_shapes.items()}
             prior, likelihood, theirs = densities(free, x, shop, arm)
             weight = model.weights(Rows(*map(np.array, ([[x, shop]], [arm], [arm], [outcome], [1.0])))).item()
             assert_allclose(prior + weight * likelihood, theirs, rtol=1e-10)

@@ -13,9 +13,9 @@ import pandas as pd
 import pytest
 
 import bayesbandits as bb
-from bayesbandits.beliefs.history import History
-from bayesbandits.models.engine import Engine
-from bayesbandits.tables import Schema
+from bayesbandits.inference.history import History
+from bayesbandits.models.analysis.traced import TracedModel
+from bayesbandits.data import Schema
 
 COSTS = np.array([1.0, 2.0, 4.0])
 
@@ -54,7 +54,7 @@ MEANS = {
 def test_structure_is_proven_and_leaves_the_function_s_meaning_alone(name):
     mean, per_arm, conjugate = MEANS[name]
     arms = bb.models.bernoulli(3).arms
-    engine = Engine(with_mean(mean), Schema.of(2), arms)
+    engine = TracedModel(with_mean(mean), Schema.of(2), arms)
     structure = engine.structure
     assert (structure.own == 2, "conjugate" in engine.method) == (per_arm, conjugate)
 
@@ -100,7 +100,7 @@ def test_logged_prices_need_not_be_on_offer(pricing):
     rng = np.random.default_rng(0)
     prices = rng.uniform(5, 20, 3000)
     rows = pricing.rows(None, prices, rng.poisson(200 * np.exp(-0.2 * prices)))
-    mean = History(pricing.prior(), 0).learn(pricing.prior(), rows).predict(np.zeros(0))[1].mean
+    mean = pricing.history().learn(pricing.prior(), rows).predict(np.zeros(0))[1].mean
     np.testing.assert_allclose(mean, 200 * np.exp(-0.2 * np.arange(8, 17, 2)), rtol=0.02)
 
 
@@ -125,7 +125,7 @@ def test_an_unseen_category_never_gets_another_s_effect(plate):
 
     model = bb.Model(by_store, 1, pd.DataFrame({"store": ["north", "east"]}))
     rows = model.rows({"store": ["east", "north", "west"]}, [0, 0, 0], [2.0, 6.0, 4.0])
-    belief = History(model.prior(), 1).learn(model.prior(), rows)
+    belief = model.history().learn(model.prior(), rows)
     mean, sd = belief.predict(model.schema.encode_one({"store": "south"}))[0]
     if plate == "store":
         assert model.sites["effect"].coords == {"store": ("east", "north")} and model.sites["effect"].shape == (2,)
@@ -223,7 +223,7 @@ def test_ratings_with_a_simplex_for_each_arm():
 
     model = bb.Model(ratings, 2)
     rows = model.rows(None, [1] * 97, np.repeat([0, 1, 2], [9, 29, 59]))
-    mean, sd = History(model.prior(), 0).learn(model.prior(), rows).predict(np.zeros(0))[0]
+    mean, sd = model.history().learn(model.prior(), rows).predict(np.zeros(0))[0]
     assert mean[1] == pytest.approx(1.5, abs=0.01) and sd[1] == pytest.approx((0.45 / 101) ** 0.5, rel=0.03)
     with pytest.raises(ValueError, match="from 0 to 2"):
         model.rows(None, [0], [3])

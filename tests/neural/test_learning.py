@@ -6,7 +6,7 @@ import pytest
 
 import bayesbandits as bb
 from bayesbandits import step
-from bayesbandits.beliefs.protocol import Rows
+from bayesbandits.data.records import Rows
 from bayesbandits.numerics import make_key
 
 ROWS = 1024

@@ -69,7 +69,7 @@ def test_divergence_is_an_error_and_the_last_good_belief_is_kept():
         for index in range(20):
             good = agent.belief
             agent.observe(agent.choose([index]), index % 3)
-            assert agent.belief.healthy
+            assert agent.belief.inference.healthy(agent.belief)
     assert all(jax.tree.leaves(jax.tree.map(np.array_equal, agent.belief, good)))
     assert agent.choose([1.0]).arm in (0, 1)
 

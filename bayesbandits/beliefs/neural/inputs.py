@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.special import ndtr
 
-from bayesbandits.tables import Schema
+from bayesbandits.data import Schema
 
 # The rank of a number is interpolated between the quantiles that a standard normal has at these points.
 _KNOTS = np.linspace(-2.4, 2.4, 17)

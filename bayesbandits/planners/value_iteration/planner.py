@@ -109,7 +109,7 @@ class ValueIteration(Settings):
         rows: finite.Listed = ((),)
         if self.contexts is not None:
             try:
-                encoded = [model.schema.encode_one(row, model.arms.labels) for row in finite.as_given(self.contexts)]
+                encoded = [model.schema.encode_one(row, model.arms.live) for row in finite.as_given(self.contexts)]
             except ValueError as error:
                 raise ValueError(f"ValueIteration's contexts do not fit the model: {error}") from None
             rows = tuple(tuple(row.tolist()) for row in encoded)

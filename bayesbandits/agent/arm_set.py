@@ -1,0 +1,145 @@
+"""Which arms are on offer, which are retired, and which position a new one takes."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesbandits.data import cells
+from bayesbandits.data.arms import Arms
+from bayesbandits.data.keyed import marked_labels, mask_in_arm_order
+from bayesbandits.numerics import padded_size
+from bayesbandits.runtime.programs import mask_bits
+
+# Up to here arms are added one position at a time, since exact planners pay dearly for spare ones.
+_FEW_ARMS = 8
+
+
+class Offer(NamedTuple):
+    """The arms that one decision may take."""
+
+    bits: bytes
+    labels: tuple[Any, ...] | None  # None stands for all the arms that the agent began with
+
+
+class Roster:
+    """An immutable view of the arms. A retired arm keeps its position until a new arm needs it."""
+
+    def __init__(self, known: Arms, retired: tuple[int, ...] = (), original: bool = True) -> None:
+        self.known, self.retired, self.original = known, retired, original
+        self.mask = np.array([label is not None for label in known.labels])
+        self.mask[list(retired)] = False
+        self.positions = np.flatnonzero(self.mask)
+        self.labels = tuple(known.labels[position] for position in self.positions.tolist())
+        self.everything = Offer(mask_bits(self.mask), None if original else self.labels)
+
+    @functools.cached_property
+    def live(self) -> Arms:
+        """The arms with the retired ones made spare."""
+        return functools.reduce(Arms.without, self.retired, self.known)
+
+    @functools.cached_property
+    def label_array(self) -> np.ndarray:
+        """The label at each position, in an array of their own type if they share one."""
+        labels = [self.labels[0] if label is None else label for label in self.known.labels]
+        return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
+
+    def position(self, label: Any) -> int:
+        """Where a live arm is."""
+        try:
+            return self.live.position(label)
+        except ValueError:
+            if self._retired_position(label) is not None:
+                raise ValueError(f"arm {label!r} is retired; leave it out, or bring it back with add_arm") from None
+            raise
+
+    def offer(self, available: Any) -> Offer:
+        """The offer that a list of labels makes."""
+        mask = self._mask(available)
+        return Offer(mask_bits(mask), self._listed(mask))
+
+    def offers(self, available: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's mask and labels, from one list of labels, a list for each row, or a mask over the live arms."""
+        labels = np.empty(rows, object)
+        available = mask_in_arm_order(available, self.labels)
+        if available is None or cells.is_cell(available) or all(map(cells.is_cell, available)):
+            mask = self.mask if available is None else self._mask(available)
+            labels.fill(self.everything.labels if available is None else self._listed(mask))
+            return np.broadcast_to(mask, (rows, len(mask))), labels
+        if len(available) != rows:
+            raise ValueError(f"available has {len(available)} rows, and contexts {rows}; pass one list for each row")
+        masks = np.zeros((rows, len(self.mask)), bool)
+        if isinstance(available, np.ndarray) and available.dtype == bool:
+            if available.shape[1:] != self.positions.shape:
+                raise ValueError(f"available has shape {available.shape}; pass one column for each of `agent.arms`")
+            masks[:, self.positions] = available
+            for row in np.flatnonzero(~masks.any(axis=1))[:1].tolist():
+                raise ValueError(f"row {row}: no arm is available; offer at least one")
+        else:
+            for row, listed in enumerate(available):
+                try:
+                    masks[row] = self._mask(listed)
+                except ValueError as error:
+                    raise ValueError(f"row {row}: {error}") from None
+        distinct, which = np.unique(masks, axis=0, return_inverse=True)
+        return masks, np.fromiter(map(self._listed, distinct), object)[which]
+
+    def mask_of(self, labels: tuple[Any, ...] | None) -> np.ndarray:
+        """The positions that a past offer's arms hold now."""
+        offered = set(self.labels if labels is None else labels)
+        return np.array([label in offered for label in self.known.labels])
+
+    def without(self, label: Any) -> Roster:
+        """The roster with this arm retired."""
+        position = self.position(label)
+        if len(self.labels) == 1:
+            raise ValueError(f"{label!r} is the only arm left; add another before retiring it")
+        return Roster(self.known, (*self.retired, position), False)
+
+    def adding(
+        self, label: Any, features: Any, payoff: float | None, busy: Collection[int], reuse: bool
+    ) -> tuple[Roster, int | None]:
+        """The roster with a new arm, and its position; None if a retired arm has only come back.
+
+        `busy` positions still wait for outcomes. Without `reuse`, the arms only ever grow, one position at a time.
+        """
+        known = self.known
+        former = self._retired_position(label)
+        if former is not None:
+            unchanged = features is None and payoff is None and known.table[former, 1] != 0
+            known = known.without(former)
+            if unchanged or known.with_arm(former, label, features, payoff) == self.known:
+                return Roster(self.known, tuple(at for at in self.retired if at != former), False), None
+        size = len(known)
+        spare = [at for at, held in enumerate(known.labels) if held is None and at not in self.retired]
+        idle = [at for at in self.retired if at not in busy]
+        if reuse and spare:
+            position = spare[0]
+        elif reuse and len(idle) >= max(_FEW_ARMS // 2, size // 8):
+            # The longest retired goes first, and only from a crowd, so logs that name a recent one still fit.
+            position, known = idle[0], known.without(idle[0])
+        else:
+            position, known = size, known.padded(padded_size(size + 1, 1) if reuse and size >= _FEW_ARMS else size)
+        retired = tuple(at for at in self.retired if at != position)
+        return Roster(known.with_arm(position, label, features, payoff), retired, False), position
+
+    def _retired_position(self, label: Any) -> int | None:
+        position = self.known.lookup.find(label) if cells.is_cell(label) else None
+        return position if position in self.retired else None
+
+    def _mask(self, available: Any) -> np.ndarray:
+        if cells.is_cell(available):
+            raise ValueError(f"available is {available!r}; pass a list of labels, such as [{self.labels[0]!r}]")
+        mask = np.zeros(len(self.mask), bool)
+        for label in available if type(available) is list else marked_labels(available):
+            position = self.position(label)
+            if isinstance(label, bool | np.bool_) and type(self.known.labels[position]) is not bool:
+                raise ValueError("available holds True and False; pass the labels of the arms that may be chosen")
+            mask[position] = True
+        if not mask.any():
+            raise ValueError("no arm is available; offer at least one")
+        return mask
+
+    def _listed(self, mask: np.ndarray) -> tuple[Any, ...]:
+        return tuple(self.known.labels[position] for position in np.flatnonzero(mask).tolist())

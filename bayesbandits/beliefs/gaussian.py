@@ -1,0 +1,233 @@
+"""Normal distributions and quadratics over shared and per-arm parameters.
+
+Arms are independent given the shared parameters, so a precision matrix is block-arrowhead: a shared block,
+a block for each arm, and the border between them. Time and memory are linear in the number of arms. A model that
+couples its arms keeps every parameter in the shared block.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from bayesbandits.linalg import each_block, inverse_root, potter, times, transposed_times
+from bayesbandits.numerics import pytree
+
+Scalar = Float[Array, ""]
+
+
+class Params(NamedTuple):
+    """A value for every parameter, on the unconstrained scale."""
+
+    shared: Float[Array, " shared"]
+    own: Float[Array, "arms own"]
+
+    def plus(self, other: Params, share: Array | float = 1.0) -> Params:
+        return Params(self.shared + share * other.shared, self.own + share * other.own)
+
+    def dot(self, other: Params) -> Scalar:
+        return jnp.sum(self.shared * other.shared) + jnp.sum(self.own * other.own)
+
+
+class Precision(NamedTuple):
+    """The blocks of a symmetric block-arrowhead matrix."""
+
+    shared: Float[Array, "shared shared"]
+    border: Float[Array, "arms own shared"]
+    own: Float[Array, "arms own own"]
+
+    def times(self, vector: Params) -> Params:
+        shared = times(self.shared, vector.shared) + transposed_times(self.border, vector.own).sum(0)
+        return Params(shared, times(self.border, vector.shared) + times(self.own, vector.own))
+
+    def damped(self, share: Array) -> Precision:
+        """With `share` times its own size added to each diagonal entry (Marquardt, 1963)."""
+
+        def raised(block: Array) -> Array:
+            return block + share * jnp.eye(block.shape[-1]) * jnp.where(block == 0, 1, jnp.abs(block))
+
+        return Precision(raised(self.shared), self.border, raised(self.own))
+
+
+@pytree
+class Quadratic:
+    """f(x) = value + gradient · (x - centre) - (x - centre)ᵀ precision (x - centre) / 2, from rows of this weight.
+
+    It is held around a centre near the posterior, where an expansion around zero would lose digits.
+    """
+
+    centre: Params
+    value: Scalar
+    gradient: Params
+    precision: Precision
+    weight: Scalar
+
+    @classmethod
+    def zero(cls, centre: Params) -> Self:
+        (arms, own), shared = centre.own.shape, centre.shared.size
+        precision = Precision(jnp.zeros((shared, shared)), jnp.zeros((arms, own, shared)), jnp.zeros((arms, own, own)))
+        return cls(centre, jnp.zeros(()), jax.tree.map(jnp.zeros_like, centre), precision, jnp.zeros(()))
+
+    @classmethod
+    def of(cls, function: Callable[[Params], Scalar], centre: Params) -> Self:
+        """Expand a function with a block-arrowhead Hessian. One product gives the same column of every arm's block."""
+        (arms, own), shared = centre.own.shape, centre.shared.size
+
+        def column(direction: Array) -> Any:
+            tangent = Params(direction[:shared], jnp.broadcast_to(direction[shared:], (arms, own)))
+            (value, gradient), (_, curvature) = jax.jvp(jax.value_and_grad(function), (centre,), (tangent,))
+            return value, gradient, curvature
+
+        value, gradient, columns = jax.vmap(column, out_axes=(None, None, -1))(-jnp.eye(shared + own))
+        precision = Precision(columns.shared[:, :shared], columns.own[..., :shared], columns.own[..., shared:])
+        return cls(centre, value, gradient, precision, jnp.zeros(()))
+
+    def at(self, centre: Params) -> Quadratic:
+        """The same function around another centre."""
+        move = centre.plus(self.centre, -1)
+        pull = self.precision.times(move)
+        value = self.value + self.gradient.dot(move) - pull.dot(move) / 2
+        return Quadratic(centre, value, self.gradient.plus(pull, -1), self.precision, self.weight)
+
+    def plus(self, other: Quadratic, share: Array | float = 1.0) -> Quadratic:
+        """This plus a multiple of the other, around this one's centre."""
+        other = other.at(self.centre)
+        return Quadratic(self.centre, *jax.tree.map(lambda a, b: a + share * b, self._terms, other._terms))
+
+    def __add__(self, other: Quadratic) -> Quadratic:
+        with jax.enable_x64(True):
+            return _sum(self, other)
+
+    def __mul__(self, factor: Array | float) -> Quadratic:
+        with jax.enable_x64(True):
+            return Quadratic(self.centre, *jax.tree.map(lambda term: factor * term, self._terms))
+
+    def maximised_over(self, arms: Bool[Array, " arms"]) -> Quadratic:
+        """With these arms' own parameters at their best for any shared ones, and so no longer in it."""
+        chosen, (shared, border, own) = arms[:, None, None], self.precision
+        root = inverse_root(jnp.where(chosen, own, jnp.eye(own.shape[-1]))) * chosen
+        slope, coupling = transposed_times(root, self.gradient.own), root.mT @ border
+        gradient = Params(self.gradient.shared - jnp.einsum("kqp,kq->p", coupling, slope), self.gradient.own)
+        shared = shared - jnp.einsum("kqi,kqj->ij", coupling, coupling)
+        return Quadratic(
+            self.centre,
+            self.value + jnp.sum(slope**2) / 2,
+            gradient._replace(own=gradient.own * ~arms[:, None]),
+            Precision(shared, border * ~chosen, own * ~chosen),
+            self.weight,
+        )
+
+    def normalised(self) -> tuple[Gaussian, Params, Scalar]:
+        """The normal whose log density this is, the step from the centre to its mean, and log det of its root.
+
+        Where the function is not concave, the least damping that makes it so is applied first.
+        """
+
+        def factorise(state: tuple[Array, Any]) -> tuple[Array, Any]:
+            share = state[0]
+            shared, border, own = self.precision.damped(share)
+            own_root = inverse_root(own)
+            coupling = own_root.mT @ border
+            root = inverse_root(shared - jnp.einsum("kqi,kqj->ij", coupling, coupling))
+            log_det = jnp.log(jnp.diagonal(root)).sum() + jnp.log(jnp.diagonal(own_root, 0, 1, 2)).sum()
+            following = jnp.where(share < 1e-6, jnp.maximum(share * 1e3, 1e-14), share * 4)
+            return following, (root, -own_root @ coupling, own_root, log_det)
+
+        def failed(state: tuple[Array, Any]) -> Array:
+            return ~jnp.isfinite(state[1][-1]) & (state[0] < 1e6) & jnp.isfinite(self.value)
+
+        unknown = jax.tree.map(lambda block: jnp.full_like(block, jnp.nan), (*self.precision, self.value))
+        _, (root, slope, own_root, log_det) = jax.lax.while_loop(failed, factorise, (jnp.zeros(()), unknown))
+        spread = Gaussian(self.centre.shared, root, Block(self.centre.own, slope, own_root))
+        step = spread.covariance_times(self.gradient)
+        return spread.centred_on(self.centre.plus(step)), step, log_det
+
+    @property
+    def _terms(self) -> tuple[Any, ...]:
+        return self.value, self.gradient, self.precision, self.weight
+
+
+@jax.jit
+def _sum(first: Quadratic, second: Quadratic) -> Quadratic:
+    centre = jax.tree.map(lambda a, b: jnp.where(first.weight >= second.weight, a, b), first.centre, second.centre)
+    return first.at(centre).plus(second)
+
+
+class Block(NamedTuple):
+    """An arm's own parameters given the shared ones s: Normal(offset + slope @ s, root @ root.T)."""
+
+    offset: Float[Array, "*arms own"]
+    slope: Float[Array, "*arms own shared"]
+    root: Float[Array, "*arms own own"]
+
+
+class Gaussian(NamedTuple):
+    """Shared parameters ~ Normal(shared, root @ root.T), and a block for each arm.
+
+    Updates act on the square roots (Potter's form), so the covariance stays positive definite however long it runs.
+    """
+
+    shared: Float[Array, " shared"]
+    root: Float[Array, "shared shared"]
+    blocks: Block
+    # Only in `spread_bounds`, where each block's `root` is a bound relative to this one.
+    common_root: Float[Array, "own own"] | None = None
+
+    @property
+    def mean(self) -> Params:
+        return Params(self.shared, self.blocks.offset + times(self.blocks.slope, self.shared))
+
+    @property
+    def variance(self) -> Params:
+        own = jnp.sum(self.blocks.root**2, -1) + jnp.sum((self.blocks.slope @ self.root) ** 2, -1)
+        return Params(jnp.sum(self.root**2, -1), own)
+
+    def covariance_times(self, vector: Params) -> Params:
+        _, slope, own_root = self.blocks
+        shared = times(
+            self.root, transposed_times(self.root, vector.shared + transposed_times(slope, vector.own).sum(0))
+        )
+        return Params(shared, times(own_root, transposed_times(own_root, vector.own)) + times(slope, shared))
+
+    def centred_on(self, mean: Params) -> Gaussian:
+        offset = mean.own - times(self.blocks.slope, mean.shared)
+        return Gaussian(mean.shared, self.root, self.blocks._replace(offset=offset))
+
+    def block(self, arm: Array) -> Block:
+        return Block._make(jax.lax.dynamic_index_in_dim(part, arm, keepdims=False) for part in self.blocks)
+
+    def with_block(self, arm: Array, block: Block) -> Block:
+        return jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, arm, 0), self.blocks, block)
+
+    def tilted(self, arm: Array, on_shared: Array, on_own: Array, pull: Array, weight: Array) -> Gaussian:
+        """Multiply the density by exp(pull · d - weight · d² / 2), and normalise it.
+
+        Here d is `on_shared @ shared + on_own @ own[arm]`, less its mean.
+        """
+        offset, slope, own_root = self.block(arm)
+        through = on_shared + transposed_times(slope, on_own)
+        gain, own_root, growth = potter(own_root, on_own, weight)
+        offset = offset + gain * (pull + weight * jnp.sum(through * self.shared))
+        block = Block(offset, slope - weight * gain[:, None] * through, own_root)
+        gain, root, _ = potter(self.root, through, weight / growth)
+        return Gaussian(self.shared + gain * pull / growth, root, self.with_block(arm, block))
+
+    def log_density(self) -> Quadratic:
+        """The log density, less its maximum."""
+        shared, own = (
+            each_block(jnp.linalg.inv, root) if root.size else root for root in (self.root, self.blocks.root)
+        )
+        coupling = own @ self.blocks.slope
+        shared = shared.T @ shared + jnp.einsum("kqi,kqj->ij", coupling, coupling)
+        zero = Quadratic.zero(self.mean)
+        precision = Precision(shared, -own.mT @ coupling, own.mT @ own)
+        return Quadratic(zero.centre, zero.value, zero.gradient, precision, zero.weight)
+
+    def sample(self, key: PRNGKeyArray, scale: Array | float = 1.0) -> tuple[Params, Scalar]:
+        """A draw with its spread multiplied by `scale`, and its log density at a scale of one, up to a constant."""
+        noise = jax.random.normal(key, (self.shared.size + self.blocks.offset.size,))
+        shared = self.shared + scale * times(self.root, noise[: self.shared.size])
+        own = scale * times(self.blocks.root, noise[self.shared.size :].reshape(self.blocks.offset.shape))
+        return Params(shared, self.blocks.offset + times(self.blocks.slope, shared) + own), -jnp.sum(noise**2) / 2

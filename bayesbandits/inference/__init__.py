@@ -1,0 +1,1 @@
+"""How rows become a belief: one method a file, and the history that they share."""

@@ -1,0 +1,275 @@
+"""The rows behind a belief, and the schedule on which it is refitted to them."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Self
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Rows
+from bayesbandits.numerics import in_float64, named_leaves, padded_rows, padded_size, with_named_leaves
+
+if TYPE_CHECKING:
+    from bayesbandits.inference.evidence import Evidence, EvidenceHistory
+    from bayesbandits.inference.protocol import Inference
+
+_MOST_ROWS = 2**17
+_MOST_NUMBERS = 2**21
+_CHUNK = 2**14
+# Each row earns this many rows of early refitting, which keeps the mean cost of a round constant.
+_CREDIT = 8
+_REFIT_OVERHEAD = 256
+# Scheduled refits lie close together up to here, so none is made early.
+_FIRST_EARLY_REFIT = 64
+
+_is_healthy = in_float64(jax.jit(lambda belief: belief.inference.healthy(belief)))
+
+
+def checked[B: Belief](belief: B) -> B:
+    """The belief, unless it has failed."""
+    if not _is_healthy(belief):
+        raise ValueError(f"nothing was learned: {belief.inference.failure}")
+    return belief
+
+
+def next_checkpoint(count: int) -> int:
+    """The first number of rows above `count` at which a belief is refitted. They grow by half each time."""
+    checkpoint = 2
+    while checkpoint <= count:
+        checkpoint += checkpoint // 2
+    return checkpoint
+
+
+def padded(rows: Rows) -> Rows[np.ndarray]:
+    """The rows at one of a few lengths, so that compiles are few."""
+    return rows.padded(padded_rows(len(rows.arm)))
+
+
+def chunks(rows: Rows) -> Iterator[Rows]:
+    """The rows in padded pieces."""
+    for start in range(0, len(rows.arm), _CHUNK):
+        piece = rows.take(slice(start, start + _CHUNK))
+        yield piece if len(piece.arm) == _CHUNK else padded(piece)
+
+
+class History:
+    """A window of the latest rows that a belief has learned.
+
+    Methods that take a belief return the next one. If they raise, the history is as it was.
+
+    Attributes:
+        capacity: The most rows in the window: 131,072, or fewer for contexts wider than 12.
+        count: The rows learned, in the window or not.
+        due: The count at which the next refit is scheduled.
+    """
+
+    def __init__(self, inference: Inference, width: int) -> None:
+        self.inference = inference
+        self.capacity = min(_MOST_ROWS, max(4096, padded_size(_MOST_NUMBERS // (width + 4) + 1) // 2))
+        self.count = 0
+        self.due = next_checkpoint(0)
+        # The stored weights and evidence are to be multiplied by this.
+        self._scale = 1.0
+        self._buffer = Rows.of(np.empty((0, width)), np.empty(0, int), (), ())
+        self._folded: Evidence | None = None
+        self._held = self._refitted_at = self._credit = 0
+
+    @property
+    def rows(self) -> Rows[np.ndarray]:
+        """The window, oldest first. Later calls do not change these arrays."""
+        self._settle()
+        return self._buffer.take(slice(self._held))
+
+    @property
+    def folded(self) -> Evidence | None:
+        """The evidence of the rows that have left the window, if the inference method keeps any."""
+        self._settle()
+        return self._folded
+
+    @property
+    def summing(self) -> EvidenceHistory | None:
+        """This history, if it can learn a log from sums over its parts."""
+        return None
+
+    @property
+    def complete(self) -> bool:
+        """Whether the window holds every row that was learned."""
+        return self._held == self.count
+
+    def start(self, prior: Belief) -> Belief:
+        """The belief before the rows in the window, as far as that is known."""
+        return prior
+
+    def append(self, row: Rows) -> None:
+        """Record a single row that the belief has already learned."""
+        if self._held == len(self._buffer.arm):
+            self._store(Rows._make(np.asarray(part)[None] for part in row), None)
+            return
+        at, (context, arm, value, outcomes, weight, count, time) = self._held, self._buffer
+        context[at], arm[at], value[at], outcomes[at], weight[at], count[at], time[at] = row
+        if self._scale != 1:
+            weight[at] /= self._scale
+        self._held += 1
+        self.count += 1
+
+    def checkpoints(self, rounds: int) -> list[int]:
+        """After how many of this many more rows the belief is scheduled to be refitted."""
+        counts = [self.count]
+        while (count := next_checkpoint(counts[-1])) < self.count + rounds and self._can_refit(count - self.count):
+            counts.append(count)
+        return [count - self.count for count in counts[1:]]
+
+    def refit_due(self, drifted: ArrayLike = False) -> bool:
+        """Whether to refit the belief now: on schedule, or after it has drifted if that is affordable."""
+        if not self._can_refit(0):
+            return False
+        if self.count >= self.due:
+            return True
+        return bool(drifted) and self.count > _FIRST_EARLY_REFIT and self._budget >= self._held + _REFIT_OVERHEAD
+
+    @in_float64
+    def refit[B: Belief](self, belief: B) -> B:
+        """The belief, fitted afresh to the window."""
+        spent = (self._held + _REFIT_OVERHEAD) * (self.count < self.due)
+        try:
+            belief = checked(self.inference.refit(belief, padded(self.rows), self.folded))
+        finally:  # A refit that fails is not tried again in every round.
+            self._note_refit(belief, spent)
+        return belief
+
+    @in_float64
+    def learn[B: Belief](self, belief: B, rows: Rows) -> B:
+        """Record a batch of rows, and return the belief after them."""
+        rows, count = Rows._make(map(np.asarray, rows)), len(rows.arm)
+        if not count:
+            return belief
+        # A small batch beside a long history is filtered in, so that its cost follows its own size.
+        if self._can_refit(count) and (16 * count >= self._held or self.count + count >= self.due):
+            belief = checked(self.inference.refit(belief, padded(Rows.joined([self.rows, rows])), self.folded))
+            self._store(rows, belief)
+            self._note_refit(belief)
+            return belief
+        belief = self._added(belief, rows)
+        return self.refit(belief) if self._can_refit(0) and self.refit_due(self.inference.drifted(belief)) else belief
+
+    @in_float64
+    def forget[B: Belief](self, belief: B, factor: float) -> B:
+        """Multiply the weight of everything learned by `factor`."""
+        belief = checked(self.inference.forget(belief, factor))
+        self.discount(factor)
+        return belief
+
+    def discount(self, factor: float) -> None:
+        """Record, in constant time, that the belief has forgotten by this factor."""
+        self._scale *= factor
+        if self._scale < 1e-100:
+            self._settle()
+
+    @in_float64
+    def restore[B: Belief](self, belief: B, prior: B, factor: float, now: float) -> B:
+        """Undo forgetting by `factor`, as the clock is back at `now`. No row gains more than its full weight.
+
+        The belief is fitted again, since it has lost the digits that the history still has.
+        """
+        rows = self.rows
+        rows = rows._replace(weight=np.minimum(rows.weight / factor, rows.count), time=np.minimum(rows.time, now))
+        belief = self._relearned(belief, prior, rows, factor)
+        self._buffer = rows
+        return belief
+
+    @in_float64
+    def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
+        """Return these arms to the prior. Their rows leave the window, but keep informing shared parameters."""
+        belief = checked(self.inference.reset_arms(belief, which))
+        if (theirs := which[self.rows.arm]).any():
+            self._keep(self.rows.take(~theirs), len(self._buffer.arm))
+        return belief
+
+    @in_float64
+    def moved_to[B: Belief](self, belief: B, prior: B) -> B:
+        """The belief on the arms of `prior`."""
+        if (moved := self.inference.moved_to(belief, prior)) is not None:
+            return checked(moved)
+        if not self.complete:
+            raise ValueError(
+                f"{type(self.inference).__name__} can only take a new arm by learning every row again, and the history "
+                "no longer holds them all; define its moved_to()"
+            )
+        return self._relearned(belief, prior, self.rows, 1.0)
+
+    def copy(self) -> Self:
+        """An independent history."""
+        self._settle()
+        twin = copy.copy(self)
+        twin._buffer = self.rows  # Full, so the twin's first new row moves it to arrays of its own.
+        return twin
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """The whole state, by name."""
+        return named_leaves(self._state())
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Take the state that `to_arrays` gave."""
+        self._set_state(jax.tree.map(np.array, with_named_leaves(self._state(), arrays)))
+        return self
+
+    def _state(self) -> dict:
+        return {"rows": self.rows, "counters": np.array([self.count, self._refitted_at, self._credit, self.due])}
+
+    def _set_state(self, state: dict) -> None:
+        self._buffer, self._held = state["rows"], len(state["rows"].arm)
+        self.count, self._refitted_at, self._credit, self.due = state["counters"].tolist()
+
+    def _can_refit(self, more: int) -> bool:
+        """Whether a refit after this many more rows would have all that the belief has learned."""
+        return self.inference.refits and self.complete and self._held + more <= self.capacity
+
+    def _added[B: Belief](self, belief: B, rows: Rows) -> B:
+        belief = checked(self.inference.learn(belief, rows))
+        self._store(rows, belief)
+        return belief
+
+    def _relearned[B: Belief](self, belief: B, prior: B, rows: Rows, factor: float) -> B:
+        return checked(self.inference.learn(prior, rows))
+
+    @property
+    def _budget(self) -> int:
+        return min(self._credit + _CREDIT * (self.count - self._refitted_at), _CREDIT * (self._held + _REFIT_OVERHEAD))
+
+    def _settle(self) -> None:
+        if self._scale != 1:
+            self._buffer = self._buffer._replace(weight=self._buffer.weight * self._scale)
+            self._folded = None if self._folded is None else jax.tree.map(np.array, self._folded * self._scale)
+            self._scale = 1.0
+
+    def _note_refit(self, belief: Belief, spent: int = 0) -> None:
+        self._credit, self._refitted_at = self._budget - spent, self.count
+        # Rows are folded at the last refit's mode, so a long history is refitted at least once a window.
+        self.due = min(next_checkpoint(self.count), self.count + self.capacity // 2)
+
+    def _leaving(self, more: int) -> int:
+        """How many of the oldest rows must leave the window for this many more. Some may be among the new ones."""
+        total = self._held + more
+        return 0 if total <= self.capacity else total - self.capacity * 3 // 4
+
+    def _store(self, rows: Rows, belief: Belief | None) -> None:
+        """Add rows to the window. `belief` has learned them, and is None if it is not at hand."""
+        self._settle()
+        leaving = self._leaving(len(rows.arm))
+        self.count += len(rows.arm)
+        rows = rows.take(slice(max(leaving - self._held, 0), None))
+        total = max(self._held - leaving, 0) + len(rows.arm)
+        if leaving or total > len(self._buffer.arm):
+            self._keep(self.rows.take(slice(leaving, None)), padded_size(total))
+        for buffer, part in zip(self._buffer, rows, strict=True):
+            buffer[self._held : total] = part
+        self._held = total
+
+    def _keep(self, rows: Rows, size: int) -> None:
+        self._held = len(rows.arm)
+        self._buffer = Rows._make(np.zeros((size, *part.shape[1:]), part.dtype) for part in rows)
+        for buffer, part in zip(self._buffer, rows, strict=True):
+            buffer[: self._held] = part

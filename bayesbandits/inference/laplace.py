@@ -1,0 +1,326 @@
+"""The Laplace approximation, for any differentiable model."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayesbandits.beliefs.gaussian import Block, Gaussian, Params, Quadratic, Scalar
+from bayesbandits.beliefs.laplace import LaplaceBelief
+from bayesbandits.beliefs.structure import Hyper, Indices, Play, Structure
+from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.inference import hyper as hyperparameters
+from bayesbandits.inference.evidence import as_sites
+from bayesbandits.inference.history import History, checked, padded
+from bayesbandits.inference.likelihood import derivatives, expansion
+from bayesbandits.inference.newton import Probe, maximise
+from bayesbandits.inference.normal import NormalInference
+from bayesbandits.inference.protocol import Density, Draws
+from bayesbandits.linalg import eigen, root_and_inverse, times, transposed_times
+from bayesbandits.numerics import compiled_method, make_key
+
+# Old rows were linearised where the belief stood at its last refit. If it has moved z standard deviations since,
+# and their curvature has changed by a share c, the mode is off by about z c / 2 standard deviations.
+_DRIFT = 0.4
+# In posterior draws, each value of the hyperparameters needs a fit. A few seconds' worth of operations go to them.
+_BUDGET = 2e9
+_FEWEST_FITS = 32
+
+
+class Fit(NamedTuple):
+    """The Laplace approximation at fixed hyperparameters."""
+
+    gaussian: Gaussian
+    log_det: Scalar  # of the covariance's root
+    log_marginal: Scalar
+    seen: Scalar
+
+
+class Laplace(NormalInference[LaplaceBelief]):
+    """Solves each row to the mode by damped Newton steps, in the space of its indices.
+
+    `refit` then linearises all rows again at one point, and moves the hyperparameters.
+    """
+
+    refits = True
+
+    def prior(self, density: Density, arms: ArmTable) -> LaplaceBelief:
+        return self._prior(arms, density.structure)
+
+    def update(self, belief: LaplaceBelief, row: Rows) -> LaplaceBelief:
+        row, play = belief.structure.weighted_play(belief.arms, row)
+        marginal = belief.marginal(play, belief.gaussian.block(row.arm))
+        root, inverse = root_and_inverse(marginal.covariance)
+        count, counted = belief.structure.indices, row.weight != 0
+        unresolved = _unresolved(belief, play)
+
+        def expanded(move: Indices) -> tuple[Scalar, Indices, Array]:
+            """The row's log likelihood, in units in which the belief about its indices is standard normal."""
+
+            def log_likelihood(move: Indices) -> Scalar:
+                indices = marginal.mean + times(root, move)
+                total = belief.structure.log_likelihood(belief.hyper, indices, play, row.outcome)
+                return total - jnp.log1p(unresolved(indices)) / 2 if unresolved else total
+
+            return jax.tree.map(
+                lambda part: jnp.where(counted, row.weight * part, 0), derivatives(log_likelihood, move)
+            )
+
+        def probe(move: Indices, _: object) -> Probe:
+            value, gradient, curvature = expanded(move)
+            bends, axes = eigen(curvature)
+            step = times(axes, transposed_times(axes, gradient - move) / jnp.maximum(jnp.abs(1 + bends), 0.1))
+            reach = (3 + 2 * jnp.sqrt(jnp.sum(move**2))) / jnp.sqrt(jnp.sum(step**2))
+            decrement = jnp.sum(step * (gradient - move))
+            return Probe(value - jnp.sum(move**2) / 2, step * jnp.minimum(reach, 1), decrement, (bends, axes))
+
+        # Off centre, since the mean of a product of parameters is a saddle.
+        start = jnp.asarray(0.1 * np.cos(np.arange(count)) * (count > 1))
+        move, found = maximise(probe, start, (jnp.full(count, jnp.nan), jnp.eye(count)))
+        (bends, axes), move = found.extra, jnp.where(counted, move + found.step, 0)
+        weights, observed = jnp.maximum(bends, 0), bends.sum()
+        if count > 1 and unresolved is None:
+            # One row's own curvature is mostly noise here, so it gives its expected information (Gauss-Newton).
+            signal, variance = belief.signal(play, marginal._replace(mean=marginal.mean + times(root, move)))
+            signal = transposed_times(root, signal)
+            information = jnp.where(counted, row.weight / variance * signal * signal[:, None], 0)
+            weights, axes = eigen(information + 0 * observed)  # NaN, if the search has failed
+
+        def tilt(gaussian: Gaussian, along: tuple[Array, Array]) -> tuple[Gaussian, None]:
+            axis, weight = along
+            on_shared, on_own = (
+                transposed_times(part, transposed_times(inverse, axis)) for part in marginal.design[1:]
+            )
+            return gaussian.tilted(row.arm, on_shared, on_own, (1 + weight) * jnp.sum(axis * move), weight), None
+
+        gaussian, _ = jax.lax.scan(tilt, belief.gaussian, (axes.T, weights), unroll=count <= 4 or 1)
+        offset, on_shared, on_own = marginal.design
+        fitted = (
+            offset + times(on_shared, belief.fitted.shared) + times(on_own, jnp.asarray(belief.fitted.own)[row.arm])
+        )
+        before = times(inverse, fitted - marginal.mean)
+        then, now = jnp.trace(expanded(before)[2]), observed
+        change = 2 * jnp.abs(then - now) / (jnp.abs(then) + jnp.abs(now) + 1e-300)
+        drift = jnp.nan_to_num(change * jnp.sqrt(jnp.sum((move - before) ** 2)))
+        return belief.replace(gaussian=gaussian, seen=belief.seen + row.weight, drift=jnp.maximum(belief.drift, drift))
+
+    def drifted(self, belief: LaplaceBelief) -> Bool[Array, ""]:
+        return belief.drift > _DRIFT
+
+    @compiled_method
+    def refit(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> LaplaceBelief:  # type: ignore[override]
+        refitted = _refitted(belief, rows, folded, move_hypers=rows is not None)
+        return refitted if rows is not None else refitted.replace(fitted=belief.fitted, drift=belief.drift)
+
+    def moved_to(self, belief: LaplaceBelief, prior: LaplaceBelief) -> LaplaceBelief:
+        evidence = self.carried_to(belief, self.evidence(belief), prior)
+        moved = prior.replace(hyper=belief.hyper, hyper_root=belief.hyper_root, fitted=evidence.centre)
+        return self.refit(moved.centred_on(evidence.centre), None, evidence)
+
+    def fit_in_passes(
+        self, belief: LaplaceBelief, summarise_all: Callable[[LaplaceBelief], Quadratic], start: LaplaceBelief
+    ) -> LaplaceBelief:
+        """One pass for each damped Newton step."""
+        known = self.evidence(belief)
+
+        def probe(point: Params, _: Quadratic) -> Probe:
+            here = start.centred_on(point)
+            evidence = summarise_all(here).plus(known)
+            total = self.log_prior(here).plus(evidence)
+            step = _newton_step(total)
+            return Probe(total.value, step, total.gradient.dot(step), evidence)
+
+        point, found = maximise(probe, start.gaussian.mean, known, tolerance=1e-4, while_loop=_python_loop)
+        if not found.value > -math.inf:
+            raise ValueError(f"nothing was learned: {self.failure}")
+        return checked(self.refit(start.centred_on(point), None, found.extra))
+
+    def draws(self, belief: LaplaceBelief, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
+        """With a history, the hyperparameters are integrated over, and the normal moves from the mode to the mean."""
+        if history is None:
+            return super().draws(belief, key, count, None)
+        structure, rows = belief.structure, history.rows
+        if not structure.hypers:
+            return super().draws(_at_mean(belief, padded(rows)) if len(rows.arm) else belief, key, count, None)
+        shared = len(structure.shared_names)
+        size = shared + structure.own
+        cost = len(rows.arm) * (size**2 / 10 + 100) + shared**3 + belief.n_arms * structure.own * size**2
+        affordable = max(_FEWEST_FITS, 2 ** int(np.log2(_BUDGET / cost + 1)))
+        fits = count if cost * count <= _BUDGET else min(count, affordable)
+        levels = scipy.stats.qmc.LatinHypercube(structure.hypers, seed=int(jax.random.bits(key))).random(fits)
+        drawn = _integrated(belief, padded(rows), history.folded, levels, key, -(-count // fits))
+        return Draws(*as_sites(structure, *jax.tree.map(lambda part: np.asarray(part)[:count], drawn)))
+
+    @jax.jit(static_argnums=(0, 2))
+    def _prior(self, arms: ArmTable, structure: Structure) -> LaplaceBelief:
+        (hyper, start), zero = structure.start(), jnp.zeros(())
+        _, border, own = Quadratic.zero(start).precision
+        gaussian = Gaussian(start.shared, jnp.zeros((start.shared.size,) * 2), Block(start.own, border, own))
+        belief = LaplaceBelief(arms, self, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero)
+        belief = _refitted(belief, None, Quadratic.zero(start), move_hypers=True)
+        shared, own = belief.gaussian.variance
+        return belief.replace(prior_variance=Params(shared, own.mean(0, keepdims=True)))
+
+
+def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Callable[[Hyper, Fit], Fit]:
+    """The function that fits the parameters at given hyperparameters, starting from an earlier fit."""
+    structure = belief.structure
+    likelihood = None if rows is None else expansion(structure, belief.arms, rows)
+
+    def fit(hyper: Hyper, earlier: Fit) -> Fit:
+        def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
+            unresolved = _unresolved(belief.replace(gaussian=earlier.gaussian, hyper=hyper), play)
+            exact = structure.row_likelihood(hyper, row, play)
+            return lambda indices: exact(indices) - unresolved(indices) / 2 if unresolved else exact(indices)
+
+        start = earlier.gaussian.mean
+        log_prior = functools.partial(Quadratic.of, functools.partial(structure.log_prior, hyper))
+        fixed = log_prior(start).plus(folded) if structure.normal_prior else folded
+
+        def probe(point: Params, _: Fit) -> Probe:
+            total = fixed.at(point)
+            total = total if structure.normal_prior else total.plus(log_prior(point))
+            total = total if likelihood is None else total.plus(likelihood(hyper, point, term))
+            gaussian, step, log_det = total.normalised()
+            gain = total.gradient.dot(step)
+            return Probe(
+                total.value, step, gain, Fit(gaussian, log_det, total.value + gain / 2 + log_det, total.weight)
+            )
+
+        if likelihood is None and structure.normal_prior:
+            return probe(start, earlier).extra
+        failed = jax.tree.map(lambda part: jnp.full_like(part, jnp.nan), earlier)
+        return maximise(probe, start, failed, 1e-10 if structure.hypers else 1e-7)[1].extra
+
+    def settled(hyper: Hyper, earlier: Fit) -> Fit:
+        """Expectation-maximisation: each fit takes the locations' variances from the one before."""
+
+        def moving(state: tuple[Fit, Array, Array]) -> Array:
+            return (jnp.abs(state[0].log_det - state[1]) > 1e-3) & (state[2] < 30)
+
+        def again(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+            return fit(hyper, state[0]), state[0].log_det, state[2] + 1
+
+        first = earlier._replace(log_det=jnp.full((), 1e300))
+        return jax.lax.while_loop(moving, again, (first, jnp.zeros(()), jnp.zeros((), int)))[0]
+
+    return fit if rows is None or structure.location_and_scale is None else settled
+
+
+@jax.jit
+def _at_mean(belief: LaplaceBelief, rows: Rows) -> LaplaceBelief:
+    """The same normal moved from the posterior's mode toward its mean, by the rows' third derivatives.
+
+    The shift is Σ ∇ Σ_rows ℓ''(η) v / 2, where v is the variance of the row's index η (Lindley, 1980).
+    """
+    if belief.structure.indices > 1:
+        return belief
+
+    def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
+        variance = belief.marginal(play, belief.gaussian.block(row.arm)).covariance[0, 0]
+        exact = belief.structure.row_likelihood(hyper, row, play)
+        return lambda indices: -derivatives(exact, indices)[2][0, 0] * variance / 2
+
+    mode = belief.gaussian.mean
+    shift = belief.gaussian.covariance_times(
+        expansion(belief.structure, belief.arms, rows)(belief.hyper, mode, term).gradient
+    )
+    # The expansion overshoots where a vague prior has met few rows. No unimodal mean lies much further out.
+    size = jnp.sqrt(
+        jnp.hstack([(a**2 / b).ravel() for a, b in zip(shift, belief.gaussian.variance, strict=True)]).max()
+    )
+    return belief.centred_on(mode.plus(shift, jnp.minimum(1, 1 / size)))
+
+
+def _frozen_by(belief: LaplaceBelief, folded: Quadratic) -> Bool[Array, ""]:
+    """Whether the hyperparameters must stay put, since moving them would change what this evidence means."""
+    blocks = folded.precision.own if belief.structure.own else folded.precision.shared
+    return belief.structure.rescaling & jnp.any(blocks != 0)
+
+
+def _current_fit(belief: LaplaceBelief) -> Fit:
+    """The belief, as the start of a search."""
+    return Fit(belief.gaussian, jnp.zeros(()), jnp.zeros(()), belief.seen)
+
+
+def _refitted(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> LaplaceBelief:
+    fit, frozen = _fitter(belief, rows, folded), _frozen_by(belief, folded)
+
+    def search(start: tuple[Hyper, Array, Params]) -> tuple[Hyper, Array, Fit]:
+        hyper, root, point = start
+        first = _current_fit(belief.centred_on(point))
+        if belief.structure.hypers and move_hypers:
+            return hyperparameters.optimise(fit, hyper, root, first, frozen)
+        return hyper, root, fit(hyper, first)
+
+    here = (belief.hyper, belief.hyper_root, belief.gaussian.mean)
+    if belief.structure.multimodal and rows is not None:
+        # Early rows may have led to a poor mode, so the search also starts afresh. Both start off any saddle.
+        nudge = belief.gaussian.sample(make_key(0), 0.1)[0].plus(belief.gaussian.mean, -1)
+        hyper, centre = belief.structure.start()
+        afresh = (
+            jnp.where(frozen, belief.hyper, hyper),
+            jnp.where(frozen, belief.hyper_root, jnp.eye(hyper.size)),
+            centre,
+        )
+        hypers, roots, points = jax.tree.map(lambda *both: jnp.stack(both), here, afresh)
+        both = jax.lax.map(search, (hypers, roots, points.plus(nudge)))
+        marginals = jnp.nan_to_num(both[2].log_marginal, nan=-jnp.inf)
+        hyper, root, found = jax.tree.map(lambda pair: pair[(marginals[1] > marginals[0] + 0.1).astype(int)], both)
+    else:
+        hyper, root, found = search(here)
+    changes = {"gaussian": found.gaussian, "fitted": found.gaussian.mean, "seen": found.seen}
+    return belief.replace(hyper=hyper, hyper_root=root, drift=jnp.zeros(()), **changes)
+
+
+def _unresolved(belief: LaplaceBelief, play: Play) -> Callable[[Indices], Scalar] | None:
+    """The variance of a play's location, in squared scales, if the indices move the outcome's scale too.
+
+    The joint mode would fit an arm's first outcomes exactly and shrink its scale to nothing. Charging for this
+    variance integrates the location out instead.
+    """
+    parameters = belief.structure.location_and_scale
+    if parameters is None:
+        return None
+    marginal = belief.marginal(play, belief.gaussian.block(play.position))
+    slope = jax.grad(lambda indices: parameters(belief.hyper, indices, play)[0].sum())(marginal.mean)
+    variance = jnp.sum(slope * times(marginal.covariance, slope))
+    return lambda indices: variance / parameters(belief.hyper, indices, play)[1].sum() ** 2
+
+
+@jax.jit(static_argnums=5)
+def _integrated(
+    belief: LaplaceBelief, rows: Rows, folded: Quadratic, levels: Array, key: PRNGKeyArray, each: int
+) -> Any:
+    fit, central = _fitter(belief, rows, folded), _current_fit(belief)
+    hypers, log_mass = hyperparameters.quantiles(fit, belief.hyper, belief.hyper_root, central, levels)
+    hypers = jnp.where(_frozen_by(belief, folded), belief.hyper, hypers)
+
+    def given(draw: tuple[Hyper, Array, PRNGKeyArray]) -> Any:
+        hyper, log_mass, key = draw
+        found = fit(hyper, central)
+        # Far in a tail the fit may fail; the mode stands in.
+        hyper, found = jax.tree.map(
+            lambda a, b: jnp.where(jnp.isfinite(found.log_marginal), a, b), (hyper, found), (belief.hyper, central)
+        )
+        gaussian = _at_mean(belief.replace(hyper=hyper, gaussian=found.gaussian), rows).gaussian
+        params, log_density = jax.vmap(gaussian.sample)(jax.random.split(key, each))
+        return jnp.broadcast_to(hyper, (each, hyper.size)), params, log_density - found.log_det + log_mass
+
+    drawn = jax.lax.map(given, (hypers, log_mass, jax.random.split(key, len(levels))))
+    return jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(len(levels) * each, *part.shape[2:]), drawn)
+
+
+_newton_step = jax.jit(lambda total: total.normalised()[1])
+
+
+def _python_loop[T](unfinished: Callable[[T], Array], attempt: Callable[[T], T], state: T) -> T:
+    while unfinished(state):
+        state = attempt(state)
+    return state

@@ -1,0 +1,1 @@
+"""How a neural belief is trained, in the default form and in the paper's."""

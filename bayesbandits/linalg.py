@@ -1,0 +1,85 @@
+"""Small linear algebra, written so that XLA fuses it and never hangs in LAPACK."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def times(matrix: Array, vector: Any) -> Array:
+    """`matrix @ vector` over any leading axes. A short product is written out, so that XLA fuses it."""
+    if vector.shape[-1] <= 16:
+        return jnp.sum(matrix * vector[..., None, :], -1)
+    return jnp.einsum("...ij,...j->...i", matrix, vector)
+
+
+def transposed_times(matrix: Array, vector: Array) -> Array:
+    """`matrix.T @ vector` over any leading axes."""
+    if vector.shape[-1] <= 16:
+        return jnp.sum(matrix * vector[..., None], -2)
+    return jnp.einsum("...ij,...i->...j", matrix, vector)
+
+
+def inverse_root(precision: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
+    """A triangular R with R Rᵀ the inverse of the precision; NaN unless that is positive definite."""
+    if precision.shape[-1] <= 1:
+        return jax.lax.rsqrt(precision)
+
+    def one(block: Array) -> Array:
+        identity = jnp.broadcast_to(jnp.eye(block.shape[-1]), block.shape)
+        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(block), identity, lower=True).mT
+
+    return each_block(one, precision)
+
+
+def each_block(function: Callable[[Array], Array], blocks: Array) -> Array:
+    """Apply LAPACK to many matrices. jaxlib spreads a large batch over its pool, and hangs if that is all waiting."""
+    large = blocks.ndim > 2 and blocks.size * blocks.shape[-1] > 50_000
+    return jax.lax.map(function, blocks) if large else function(blocks)
+
+
+def potter(root: Array, direction: Array, weight: Array) -> tuple[Array, Array, Array]:
+    """Add `weight` to the precision along a direction. Returns the gain, the new root, and 1 + weight · variance."""
+    loading = transposed_times(root, direction)
+    growth = 1 + weight * jnp.sum(loading**2)
+    spread = times(root, loading)
+    return spread / growth, root - (weight / (growth + jnp.sqrt(growth)) * spread)[:, None] * loading, growth
+
+
+def eigen(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
+    """A symmetric matrix's eigenvalues and eigenvectors; by Jacobi's rotations if small, as LAPACK costs a round."""
+    size = len(matrix)
+    if size == 1:
+        return matrix[0], jnp.ones((1, 1))
+    if size > 4:
+        return jnp.linalg.eigh(matrix)
+
+    def sweep(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrix, vectors = state
+        for p, q in itertools.combinations(range(size), 2):
+            off, half = matrix[p, q], (matrix[q, q] - matrix[p, p]) / 2
+            denominator = half + jnp.where(half < 0, -1, 1) * jnp.sqrt(half**2 + off**2)
+            tangent = jnp.where(denominator == 0, 0, off / denominator)
+            cosine, (first, second) = jax.lax.rsqrt(1 + tangent**2), np.eye(size)[[p, q]]
+            turn = np.outer(second, first) - np.outer(first, second)
+            transposed = np.eye(size) + (cosine - 1) * np.diag(first + second) + cosine * tangent * turn
+            matrix, vectors = times(transposed, times(transposed, matrix).T), times(transposed, vectors)
+        return matrix, vectors
+
+    matrix, vectors = jax.lax.fori_loop(0, 1 if size == 2 else size + 1, sweep, (matrix, jnp.eye(size)))
+    return jnp.sum(matrix * np.eye(size), 1), vectors
+
+
+def root_and_inverse(covariance: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
+    """C with C Cᵀ the covariance, and a left inverse of C. Directions without variance are zero in both."""
+    sd = jnp.sqrt(jnp.diagonal(covariance))
+    per_sd = jnp.where(sd > 0, 1 / sd, 0)
+    if len(sd) == 1:
+        return sd[None], per_sd[None]
+    variances, axes = eigen(covariance * per_sd * per_sd[:, None])
+    lengths = jnp.sqrt(jnp.where(variances > 1e-14, variances, 0))
+    return sd[:, None] * axes * lengths, jnp.where(lengths > 0, 1 / lengths, 0)[:, None] * axes.T * per_sd

@@ -1,0 +1,258 @@
+"""A traced model's joint distribution, site by site, on the constrained and the unconstrained scale."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, PRNGKeyArray
+
+from bayesbandits.beliefs.structure import Play
+from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
+from bayesbandits.models.analysis import densities
+from bayesbandits.models.analysis.lookups import looking_up_first
+from bayesbandits.models.analysis.program import Program, steady_power
+from bayesbandits.models.analysis.recorder import OUTCOME
+from bayesbandits.models.analysis.tracing import REWARD, Inputs, Statements, Values, trace
+from bayesbandits.models.base import FIRST_EDITION
+
+
+class Joint:
+    """The prior and the likelihood that a function states, as programs that need no NumPyro handler."""
+
+    def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool, edition: int) -> None:
+        self.schema, self.n_arms, self.example = schema, len(arms), Inputs.example(schema, arms)
+        self.edition = edition
+        self.program, self.sites, self.widened, self.ignores_handlers = trace(function, schema, arms, widen, edition)
+        self.stated: Statements = self.program.outputs
+        self.latent = [name for name, site in self.sites.items() if site.latent]
+        self.variables: dict[str, Any] = {name: self.program.inputs[0][name] for name in self.latent}
+        self._priors = {name: self.program.giving(self.stated.priors[name]) for name in self.latent}
+        self._factors = self.program.giving(self.stated.factors)
+        self._play = self.program.giving((self.stated.outcome, self.stated.reward))
+        free = {
+            name: atom
+            for name, atom in self.stated.deterministic.items()
+            if not (self.reads_play(atom) or self._reads_outcome(atom))
+        }
+        self.derived: Program = self.program.giving(free)
+        likelihood = self.program.giving((self.stated.outcome, self.stated.weight))
+        # The number columns that the likelihood reads without asking whether they are empty.
+        self.needed_columns = tuple(
+            at
+            for at, (number, empty) in self.stated.numbers.items()
+            if edition > FIRST_EDITION and likelihood.reads(number) and not likelihood.reads(empty)
+        )
+        self._check()
+        self.free_shapes = jax.eval_shape(lambda: self.start())
+
+    def parents(self, outputs: Any) -> set[str]:
+        """The latent sites that these outputs of the program depend on."""
+        part = self.program.giving(outputs)
+        return {name for name in self.latent if part.reads(self.variables[name])}
+
+    def reads_play(self, outputs: Any) -> bool:
+        """Whether these outputs of the program depend on the context or the arm."""
+        return self.program.giving(outputs).reads(self.program.inputs[1])
+
+    def arm_axis(self, name: str) -> int | None:
+        """The axis of a site that lies in the plate of arms."""
+        site = self.sites[name]
+        return next(
+            (axis for axis, plate in site.plates.items() if plate == "arm" and site.shape[axis] == self.n_arms), None
+        )
+
+    def prior(self, name: str, values: Values) -> dist.Distribution:
+        """A site's prior, given the sites before it."""
+        return self._priors[name](values, None)
+
+    def log_factors(self, values: Values) -> Array:
+        """What `numpyro.factor` and other observed sites add to the log prior."""
+        return sum(self._factors(values, None).values(), jnp.zeros(()))
+
+    def play(self, values: Values, play: Play) -> tuple[dist.Distribution, Array]:
+        """The outcome's distribution and the expected reward."""
+        return self.run(self._play, values, Inputs.of(self.schema, play), {}, steady_power)
+
+    def played(self, values: Values, inputs: Inputs) -> tuple[dist.Distribution, Array]:
+        """The same, just as the function wrote it."""
+        return self._play(values, inputs)
+
+    @property
+    def weighs_rows(self) -> bool:
+        """Whether `weight` can be other than 1."""
+        return self.stated.weight is not None or bool(self.needed_columns)
+
+    def weight(self, play: Play) -> Array:
+        """What a play's log likelihood is multiplied by. It is 0 if a number that the function needs is empty."""
+        weight = jnp.ones(())
+        if self.stated.weight is not None:
+            weight = self.run(self.program.giving(self.stated.weight), {}, Inputs.of(self.schema, play), {})
+        complete = ~jnp.isnan(play.context[np.array(self.needed_columns, int)]).any()
+        return jnp.where(complete, jnp.where(weight >= 0, weight, jnp.nan), 0)
+
+    def outcome_range(self, play: Play | None) -> densities.Range:
+        """The possible outcomes of a play, which is needed only if they depend on it."""
+        inputs = None if play is None else Inputs.of(self.schema, play)
+        return jax.tree.map(
+            lambda bound: bound.reshape(()), self.program.giving(self.stated.outcome_range)(None, inputs)
+        )
+
+    def closed_range(self, play: Play) -> densities.Range:
+        """The same, with each bound counted in if the density is finite there and has its true slope.
+
+        A support does not tell: NumPyro's Beta includes 0 and 1, where its density is zero, infinite or flat.
+        """
+        possible = self.outcome_range(play)
+        # Off the prior's centre, where a shape of exactly 1 would be finite by chance.
+        start = self.start()
+
+        def law(shift: Array | float) -> dist.Distribution:
+            return self.play(self.constrain(jax.tree.map(lambda at: at + 0.0123 + shift, start)), play)[0]
+
+        def can_learn(bound: Array) -> Array:
+            def density(shift: Array | float) -> Array:
+                return law(shift).log_prob(bound.astype(float)).reshape(())
+
+            slope = jax.jvp(density, (0.0,), (1.0,))[1]
+            return jnp.isclose(slope, (density(1e-6) - density(-1e-6)) / 2e-6, 1e-2, 1e-4)
+
+        if law(0.0).support.is_discrete:
+            return possible
+        has_lower, has_upper = map(can_learn, possible[:2])
+        return possible._replace(has_lower=has_lower, has_upper=has_upper)
+
+    def run(self, program: Program, values: Values, inputs: Inputs, played: Any, others: Any = None) -> Any:
+        """Run a part of the program with its lookups moved first. `others` is an `apply` for its other equations."""
+        given = program.inputs[1]
+        # An array may have an entry for the empty level, which is the last, or leave it out.
+        counts = [
+            (len(column.levels) - (column.has_empty and self.edition > FIRST_EDITION), len(column.levels))
+            for column in self.schema.columns
+            if column.levels
+        ]
+        levels = dict(zip(given.categories, counts, strict=True))
+        lookups = looking_up_first(
+            program, given.position, played, levels, self.n_arms * (self.edition > FIRST_EDITION)
+        )
+
+        def apply(equation: Any, read: Any) -> Any:
+            found = lookups(equation, read)
+            return others(equation, read) if found is None and others else found
+
+        return program(values, inputs, apply=apply)
+
+    def pooled(self, context: Array) -> Array:
+        """The context with each unseen category moved to the slot that learns from them all."""
+        if not self.widened:
+            return context
+        unseen = [len(column.levels or ()) if column.name in self.widened else np.nan for column in self.schema.columns]
+        return context + (context == np.array(unseen))
+
+    def constrain(self, free: Values) -> Values:
+        """The sites' values from their unconstrained ones."""
+        values: Values = {}
+        for name in self.latent:
+            values[name] = dist.biject_to(self.prior(name, values).support)(free[name])
+        return values
+
+    def log_jacobian(self, free: Values, values: Values) -> Array:
+        """The log density of the unconstrained values, less that of the constrained ones."""
+        transforms = {name: dist.biject_to(self.prior(name, values).support) for name in self.latent}
+        terms = (jnp.sum(each.log_abs_det_jacobian(free[name], values[name])) for name, each in transforms.items())
+        return sum(terms, jnp.zeros(()))
+
+    def log_prior(self, values: Values) -> Array:
+        """The log prior density of the sites' values, exactly as stated."""
+        return sum(
+            (jnp.sum(self.prior(name, values).log_prob(values[name])) for name in self.latent), self.log_factors(values)
+        )
+
+    def smooth_log_prior(self, free: Values) -> Array:
+        """The log density of the unconstrained values, made proper and smooth enough to have a mode."""
+        values = self.constrain(free)
+        total = self.log_factors(values) + self.log_jacobian(free, values)
+        for name in self.latent:
+            law = self.prior(name, values)
+            if densities.is_flat(law):
+                sd = densities.FLAT_SD if densities.is_unbounded(law) else densities.FLAT_CONSTRAINED_SD
+                total -= jnp.sum((free[name] / sd) ** 2) / 2
+            else:
+                total += densities.smooth_log_density(law, values[name])
+        return total
+
+    def start(self) -> Values:
+        """Unconstrained values near the middle of the prior."""
+        free: Values = {}
+        values: Values = {}
+        for name in self.latent:
+            law = self.prior(name, values)
+            free[name] = densities.typical_value(law)
+            values[name] = dist.biject_to(law.support)(free[name])
+        return free
+
+    def sample(self, key: PRNGKeyArray) -> Values:
+        """One draw from the prior."""
+        values: Values = {}
+        for name, each in zip(self.latent, jax.random.split(key, len(self.latent)), strict=True):
+            law = self.prior(name, values)
+            if densities.is_flat(law):
+                raise ValueError(f"site {name!r} has a flat prior, which cannot be drawn from; give it a proper one")
+            values[name] = jnp.asarray(law.sample(each), float)
+        if self.stated.factors:
+            raise ValueError(
+                f"the prior has the factor {next(iter(self.stated.factors))!r}, so it cannot be drawn from"
+            )
+        return values
+
+    def _reads_outcome(self, outputs: Any) -> bool:
+        return self.program.giving(outputs).reads(self.program.inputs[0][OUTCOME])
+
+    def _check(self) -> None:
+        if self._reads_outcome(self.stated.reward):
+            raise ValueError(
+                f"site {REWARD!r} reads the outcome {OUTCOME!r}, which is not known when an arm is chosen; state it "
+                "from the parameters, such as price * rate in place of price * y"
+            )
+        if self.parents(self.stated.weight):
+            raise ValueError(
+                f"the scale or mask of site {OUTCOME!r} depends on a latent site, so it is no likelihood; compute it "
+                "from the context and the arm, or learn the outcome's noise in its place"
+            )
+        for name, statement in (self.stated.priors | self.stated.factors).items():
+            if self._reads_outcome(statement):
+                raise ValueError(
+                    f"site {name!r} reads the outcome {OUTCOME!r}, but one prior serves all rounds; state the whole "
+                    f"likelihood as the distribution of {OUTCOME!r}"
+                )
+            if self.reads_play(statement):
+                raise ValueError(
+                    f"the prior of site {name!r} depends on the context or the arm, but one prior serves all rounds; "
+                    f"move that dependence into the distribution of {OUTCOME!r}, or put the site in "
+                    'numpyro.plate("arm", n_arms) with an array of priors'
+                )
+        if not self.parents(self.stated.outcome):
+            raise ValueError(
+                f"site {OUTCOME!r} depends on no latent site, so there is nothing to learn; declare the unknowns "
+                "with numpyro.sample, and use them in its distribution"
+            )
+        if self.parents(self.stated.outcome_range):
+            raise ValueError(
+                f"the range of site {OUTCOME!r} depends on a latent site, so its likelihood has no smooth mode; "
+                "use a distribution whose range is fixed, such as Gamma or LogNormal"
+            )
+        if not self.parents(self.stated.reward):
+            raise ValueError(
+                f"the expected reward depends on no latent site, so no outcome could change a decision; state it with "
+                f'numpyro.deterministic("expected_reward", ...), from the parameters and not from {OUTCOME!r}'
+            )
+        for name, site in self.sites.items():
+            for axis, plate in site.plates.items():
+                if plate == "arm" and site.shape[axis] != self.n_arms:
+                    raise ValueError(
+                        f"site {name!r} is in a plate of {site.shape[axis]} arms, but the model has {self.n_arms}; "
+                        'add an argument named n_arms, and write numpyro.plate("arm", n_arms)'
+                    )

@@ -1,0 +1,157 @@
+"""The NumPyro handler that records what a function states. Each field of a site is honoured, or refused."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from bayesbandits.models.analysis import densities
+
+OUTCOME = "y"
+# A plate of categories gets two more entries: one that stays at its prior, for deciding on a level that the model
+# has not seen, and one that learns from all such rows.
+UNSEEN_SLOTS = 2
+
+type Message = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Declared:
+    """A site's shape, and the plate on each axis that has one."""
+
+    shape: tuple[int, ...]
+    plates: dict[int, str]
+    latent: bool
+
+
+class Recorder(numpyro.primitives.Messenger):
+    """Gives each latent site and the outcome its entry of `values`, or else an array of the entry `""`.
+
+    Args:
+        widened: the sizes of the plates that get slots for unseen levels.
+        handlers: whether `scale`, `substitute` and a mask on the outcome are applied. Stored models of the first
+            edition were read without them.
+    """
+
+    def __init__(self, values: Mapping[str, Any], widened: Mapping[str, int], handlers: bool) -> None:
+        super().__init__()
+        self._values, self._widened, self._handlers = values, widened, handlers
+        self.sites: dict[str, Declared] = {}
+        self.priors: dict[str, Any] = {}
+        self.factors: dict[str, Any] = {}
+        self.deterministic: dict[str, Any] = {}
+        self.outcome: Any = None
+        self.weight: Any = None
+        self.met_handlers = False
+
+    def process_message(self, msg: Message) -> None:
+        kind, name = msg["type"], msg.get("name", "")
+        msg["stop"] = True
+        if kind == "plate":
+            self._plate(name, msg)
+        elif kind == "control_flow":
+            msg["kwargs"]["substitute_stack"].append(("substitute", _refuse_inside_control_flow))
+        elif kind == "prng_key":
+            raise ValueError(
+                "the model's function draws random numbers of its own, by numpyro.prng_key or under handlers.block; "
+                "state every unknown with numpyro.sample, where it can be learned"
+            )
+        elif kind in ("param", "mutable") and msg["value"] is None:
+            fix = (
+                "pass LocScaleReparam(centered=0)"
+                if name.endswith("_centered")
+                else "give it a prior with numpyro.sample"
+            )
+            raise ValueError(f"site {name!r} is a numpyro.{kind}; {fix} instead")
+        elif kind not in ("sample", "deterministic"):
+            return
+        elif name in self.sites or name in self.factors or (name == OUTCOME and self.outcome):
+            raise ValueError(f"the site {name!r} appears twice; give each site its own name")
+        elif kind == "deterministic":
+            self.deterministic[name] = jnp.asarray(msg["value"])
+            self._declare(msg, jnp.shape(msg["value"]), 0, latent=False)
+        elif name == OUTCOME:
+            self._outcome(msg)
+        elif msg["is_observed"] or (msg["value"] is not None and self._apply_handler()):
+            scale = self._scale(msg)
+            self.factors[name] = jnp.sum(msg["fn"].log_prob(msg["value"]) * (1 if scale is None else scale))
+        else:
+            self._latent(name, msg)
+
+    def _plate(self, name: str, msg: Message) -> None:
+        size, subsample = msg["args"]
+        if subsample not in (None, size):
+            raise ValueError(
+                f"plate {name!r} draws a subsample, but a belief is not fitted by SVI; drop subsample_size"
+            )
+        if self._widened.get(name) == size:
+            msg["args"], msg["value"] = (size, None), jnp.arange(size + UNSEEN_SLOTS)
+
+    def _outcome(self, msg: Message) -> None:
+        law, weights = _expanded(msg), [self._scale(msg)]
+        value = self._value(OUTCOME, ()).astype(int if law.support.is_discrete else float)
+        msg["value"] = jnp.broadcast_to(value, law.shape())
+        while self._handlers and np.prod(law.shape()) == 1 and isinstance(densities.core(law), dist.MaskedDistribution):
+            weights.append(densities.core(law)._mask)
+            law = densities.core(law).base_dist
+        for weight in (jnp.asarray(weight, float) for weight in weights if weight is not None):
+            if weight.size != 1:
+                raise ValueError(f"the scale of site {OUTCOME!r} has shape {weight.shape}; give it one number")
+            self.weight = weight.reshape(()) * (1 if self.weight is None else self.weight)
+        self.outcome = law
+
+    def _latent(self, name: str, msg: Message) -> None:
+        if msg["fn"].support.is_discrete:
+            raise ValueError(
+                f"site {name!r} is discrete, and only continuous sites can be learned; sum it out, for instance "
+                f"with a mixture distribution. If it is observed, note that a play has one outcome, {OUTCOME!r}: "
+                "code several as the cases of one Categorical"
+            )
+        self.priors[name] = law = _expanded(msg)
+        msg["value"] = self._value(name, law.shape())
+        self._declare(msg, law.shape(), law.event_dim, latent=True)
+        if (scale := self._scale(msg)) is not None:
+            terms = law.log_prob(msg["value"])
+            self.factors[f"{name} under handlers.scale"] = jnp.sum(scale * terms) - jnp.sum(terms)
+
+    def _value(self, name: str, shape: tuple[int, ...]) -> Any:
+        return self._values.get(name, jnp.zeros(shape) + self._values[""])
+
+    def _scale(self, msg: Message) -> Any:
+        """What a site's log density is multiplied by; None for 1."""
+        scale = msg.get("scale")
+        if scale is None:
+            return None
+        for frame in msg["cond_indep_stack"]:
+            # NumPyro takes a widened plate for a subsample, and scales it down.
+            if self._widened.get(frame.name) == frame.size - UNSEEN_SLOTS:
+                scale = scale * frame.size / (frame.size - UNSEEN_SLOTS)
+        is_one = not isinstance(scale, jax.core.Tracer) and np.size(scale) == 1 and np.allclose(scale, 1, 1e-12, 0)
+        return None if is_one or not self._apply_handler() else scale
+
+    def _apply_handler(self) -> bool:
+        self.met_handlers = True
+        return self._handlers
+
+    def _declare(self, msg: Message, shape: tuple[int, ...], event_dims: int, latent: bool) -> None:
+        plates = {len(shape) - event_dims + frame.dim: frame for frame in msg.get("cond_indep_stack", ())}
+        fitting = {axis: frame.name for axis, frame in plates.items() if axis >= 0 and shape[axis] == frame.size}
+        self.sites[msg["name"]] = Declared(shape, fitting, latent)
+
+
+def _expanded(msg: Message) -> Any:
+    law, extra = msg["fn"], tuple(msg["kwargs"].get("sample_shape", ()))
+    return law.expand((*extra, *law.batch_shape)) if extra else law
+
+
+def _refuse_inside_control_flow(site: Message) -> None:
+    if site["type"] == "sample" and site["value"] is None:
+        raise ValueError(
+            f"site {site['name']!r} is sampled inside NumPyro's scan or cond, where it cannot be learned. Sample it "
+            "outside, in a plate, and compute with it after: a random walk is jnp.cumsum of its steps"
+        )

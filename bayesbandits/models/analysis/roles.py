@@ -1,0 +1,148 @@
+"""Which sites are hyperparameters, which are shared, and which belong to an arm, and how they pack into vectors."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array
+
+from bayesbandits.beliefs.gaussian import Params
+from bayesbandits.beliefs.structure import Form, Hyper
+from bayesbandits.models.analysis import densities
+from bayesbandits.models.analysis.forms import Forms
+from bayesbandits.models.analysis.joint import Joint
+from bayesbandits.models.analysis.program import variables
+from bayesbandits.models.analysis.tracing import Values
+
+# Their marginal is explored by finite differences, whose cost is quadratic in this number.
+MAX_HYPERS = 12
+_SPREADS = ("scale", "concentration", "df")
+
+
+@dataclasses.dataclass(frozen=True)
+class Roles:
+    """The sites in each role, with their unconstrained shapes; an arm's own sites also have their arm axis."""
+
+    hyper: dict[str, tuple[int, ...]]
+    shared: dict[str, tuple[int, ...]]
+    own: dict[str, tuple[tuple[int, ...], int]]
+    n_arms: int
+
+    @classmethod
+    def of(cls, joint: Joint, hypers: set[str], by_arm: bool) -> Roles:
+        shapes = {name: joint.free_shapes[name].shape for name in joint.latent}
+        axes = {name: joint.arm_axis(name) for name in shapes if by_arm and name not in hypers}
+        own = {name: (shapes[name], axis) for name, axis in axes.items() if axis is not None}
+        shared = {name: shape for name, shape in shapes.items() if name not in hypers and name not in own}
+        return cls({name: shape for name, shape in shapes.items() if name in hypers}, shared, own, joint.n_arms)
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        """The numbers of hyperparameters, of shared parameters, and of each arm's own."""
+        hypers, shared = (sum(map(math.prod, part.values())) for part in (self.hyper, self.shared))
+        return hypers, shared, sum(map(math.prod, self._one_arm.values()))
+
+    @property
+    def shared_names(self) -> tuple[Any, ...]:
+        return tuple((name, index) for name, shape in self.shared.items() for index in np.ndindex(shape))
+
+    def split(self, hyper: Hyper, shared: Array, own: Array) -> tuple[Values, Values]:
+        """The values of the sites outside the arms' plate, and one arm's entries of the others."""
+        return _split(hyper, self.hyper) | _split(shared, self.shared), _split(own, self._one_arm)
+
+    def unpack(self, hyper: Hyper, params: Params) -> Values:
+        """Every site's unconstrained value."""
+        own = jax.vmap(lambda row: _split(row, self._one_arm))(params.own)
+        own = {name: jnp.moveaxis(own[name].squeeze(axis + 1), 0, axis) for name, (_, axis) in self.own.items()}
+        return _split(hyper, self.hyper) | _split(params.shared, self.shared) | own
+
+    def pack(self, free: Values) -> tuple[Hyper, Params]:
+        """The inverse of `unpack`."""
+        hyper, shared = (
+            jnp.concatenate([jnp.zeros(0), *(jnp.ravel(free[name]) for name in part)])
+            for part in (self.hyper, self.shared)
+        )
+        own = [jnp.moveaxis(free[name], axis, 0).reshape(self.n_arms, -1) for name, (_, axis) in self.own.items()]
+        return hyper, Params(shared, jnp.hstack([jnp.zeros((self.n_arms, 0)), *own]))
+
+    @property
+    def _one_arm(self) -> dict[str, tuple[int, ...]]:
+        return {name: (*shape[:axis], 1, *shape[axis + 1 :]) for name, (shape, axis) in self.own.items()}
+
+
+def _split(vector: Array, shapes: dict[str, tuple[int, ...]]) -> Values:
+    values, start = {}, 0
+    for name, shape in shapes.items():
+        values[name] = jax.lax.slice_in_dim(vector, start, start + math.prod(shape)).reshape(shape)
+        start += math.prod(shape)
+    return values
+
+
+def find_hypers(joint: Joint) -> tuple[set[str], bool]:
+    """The sites whose joint mode would mislead, and whether any of them multiplies other sites."""
+    multipliers = _multipliers(joint)
+    found: set[str] = set()
+    for group in (_spreads_of_priors(joint), multipliers, _spreads_of_outcome(joint)):
+        for name in sorted(group, key=lambda name: (joint.free_shapes[name].size, name)):
+            size = sum(joint.free_shapes[each].size for each in found | {name})
+            if (
+                joint.arm_axis(name) is None
+                and size <= MAX_HYPERS
+                and joint.parents(joint.stated.reward) - found - {name}
+            ):
+                found.add(name)
+    return found, bool(found & multipliers)
+
+
+def _spreads_of_priors(joint: Joint) -> set[str]:
+    """Sites that shape another's prior by more than moving it."""
+    found = set()
+    for law in joint.stated.priors.values():
+        inner = densities.core(law)
+        location = getattr(inner, "loc", None) if type(inner) is not dist.TransformedDistribution else None
+        found |= joint.parents(
+            [atom for atom in jax.tree.leaves(inner) if atom is not location and atom is not _base_location(inner)]
+        )
+    return found
+
+
+def _base_location(law: Any) -> Any:
+    return getattr(getattr(law, "base_dist", None), "loc", None)
+
+
+def _multipliers(joint: Joint) -> set[str]:
+    """Sites behind a positive factor of a group of effects, as in the non-centred form `mean + spread * z`."""
+    program, found = joint.program.giving((joint.stated.outcome, joint.stated.reward)), set()
+    unbounded = {name for name, law in joint.stated.priors.items() if densities.is_unbounded(law)}
+    forms = Forms(program, joint.variables)
+    for equation in program.equations:
+        if equation.primitive.name not in ("mul", "div", "dot_general") or not all(
+            forms[atom] for atom in equation.invars
+        ):
+            continue
+        for factor, effects in (equation.invars, equation.invars[::-1]):
+            sites, others = joint.parents(factor), joint.parents(effects)
+            plain = forms[factor] <= Form.AFFINE and sites <= unbounded
+            grouped = any(name in unbounded and joint.free_shapes[name].size > 1 for name in others - sites)
+            # A pair of spreads may be looked up by a constant, but not by the context or the arm.
+            if not plain and grouped and forms[effects] <= Form.AFFINE and not joint.reads_play(factor):
+                found |= sites
+    return found
+
+
+def _spreads_of_outcome(joint: Joint) -> set[str]:
+    """Sites that only set the outcome's noise or dispersion."""
+    law, found = densities.core(joint.stated.outcome), set()
+    while law is not None:
+        fields = vars(law)
+        location = joint.parents(fields.get("loc"))
+        for name in _SPREADS:
+            if variables(fields.get(name)) and (location or not joint.reads_play(fields[name])):
+                found |= joint.parents(fields[name]) - location
+        law = fields.get("base_dist")
+    return found

@@ -1,0 +1,76 @@
+"""A model's sites as people see them: named dimensions, coordinates, and priors in words."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from bayesbandits.models.analysis import densities
+from bayesbandits.models.analysis.joint import Joint
+from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A latent site, or a deterministic one that does not depend on the context or the arm."""
+
+    name: str
+    shape: tuple[int, ...]
+    dims: tuple[str, ...]
+    coords: dict[str, Sequence[Any]]
+    prior: str
+    latent: bool
+
+    def visible(self, values: Any) -> Any:
+        """Values of this site, on any leading axes, without the slots that are kept for unseen categories."""
+        return values[(..., *map(slice, self.shape))]
+
+
+def describe_sites(joint: Joint, coords: Mapping[str, Sequence[Any]]) -> dict[str, Site]:
+    """The sites, in the order in which the function states them."""
+    coords = {column.name: column.levels for column in joint.schema.columns if column.levels} | dict(coords)
+    sites: dict[str, Site] = {}
+    for name, declared in joint.sites.items():
+        if not declared.latent and name not in joint.derived.outputs:
+            continue
+        plates = declared.plates
+        if not declared.latent and not plates:
+            # Outside any plate, it takes the dimensions of a parent that has its shape.
+            parents = sorted(joint.parents(joint.stated.deterministic[name]))
+            plates = next(
+                (joint.sites[each].plates for each in parents if joint.sites[each].shape == declared.shape), {}
+            )
+        dims = tuple(plates.get(axis, f"{name}_dim_{axis}") for axis in range(len(declared.shape)))
+        shape = tuple(
+            size - UNSEEN_SLOTS * (dim in joint.widened) for dim, size in zip(dims, declared.shape, strict=True)
+        )
+        named = {dim: coords[dim] for dim, size in zip(dims, shape, strict=True) if len(coords.get(dim, ())) == size}
+        prior = in_words(joint, joint.stated.priors[name]) if declared.latent else "deterministic"
+        sites[name] = Site(name, shape, dims, named, prior, declared.latent)
+    return sites
+
+
+def in_words(joint: Joint, law: Any) -> str:
+    """A traced distribution, such as `Normal(loc=0, scale=f(spread))`."""
+    inner = densities.core(law)
+    fields = {name: vars(inner)[name] for name in type(inner).arg_constraints if jax.tree.leaves(vars(inner).get(name))}
+    return f"{type(inner).__name__}({', '.join(f'{name}={_argument(joint, atom)}' for name, atom in fields.items())})"
+
+
+def _argument(joint: Joint, atom: Any) -> str:
+    program = joint.program
+    while program.made_by(atom)[0] in ("broadcast_in_dim", "reshape", "convert_element_type"):
+        atom = program.made_by(atom)[1][0]
+    if isinstance(atom, Literal) or atom in program.constants:
+        values = np.unique(atom.val if isinstance(atom, Literal) else program.constants[atom])
+        return f"{values[0]:.4g}" if len(values) == 1 else f"{values[0]:.4g}…{values[-1]:.4g}"
+    parents = [name for name in joint.latent if name in joint.parents(atom)]
+    if len(parents) == 1 and atom is joint.variables[parents[0]]:
+        return parents[0]
+    if parents or joint.reads_play(atom):
+        return f"f({', '.join(parents) or 'context, arm'})"
+    values = np.unique(program.giving(atom)(None, None))
+    return f"{values[0]:.4g}" if len(values) == 1 else f"{values[0]:.4g}…{values[-1]:.4g}"

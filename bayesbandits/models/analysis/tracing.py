@@ -1,0 +1,233 @@
+"""The one place where a user's NumPyro function is run: once, on abstract values, to get a program."""
+
+import annotationlib
+import copy
+import inspect
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jaxtyping import Array
+
+from bayesbandits.beliefs.structure import Play, Values
+from bayesbandits.data import Schema, cells
+from bayesbandits.data.arms import Arms
+from bayesbandits.models.analysis.densities import Range
+from bayesbandits.models.analysis.outcome import as_scalar
+from bayesbandits.models.analysis.program import Program
+from bayesbandits.models.analysis.recorder import OUTCOME, UNSEEN_SLOTS, Declared, Recorder
+from bayesbandits.models.base import FIRST_EDITION
+
+# NumPyro keeps its handlers on one global stack.
+NUMPYRO_LOCK = threading.RLock()
+
+REWARD = "expected_reward"
+
+
+class TableRow(dict[Any, Any]):
+    """A context from a table: each column's number, by name or by position.
+
+    Attributes:
+        empty: for each column, whether its cell was empty. A number is then the example's mean.
+        raw: the whole encoded row.
+    """
+
+    empty: dict[Any, Array]
+    raw: Array
+
+    def __missing__(self, key: Any) -> Any:
+        if type(key) is int and -len(self) <= key < len(self):
+            return list(self.values())[key]
+        raise ValueError(f"the model reads the column {key!r}, but the example table has {cells.listed(list(self))}")
+
+
+class Inputs(NamedTuple):
+    """One play, split up so that a program shows which parts it reads."""
+
+    context: Any
+    categories: Any  # a list with each category column's code
+    position: Any
+    number: Any
+    features: Any
+
+    @classmethod
+    def of(cls, schema: Schema, play: Play) -> Inputs:
+        codes = [play.context[place].astype(int) for place, column in enumerate(schema.columns) if column.levels]
+        return cls(play.context, codes, play.position, play.arm.value, play.arm.features)
+
+    @classmethod
+    def example(cls, schema: Schema, arms: Arms) -> Inputs:
+        codes = [np.int64(0) for column in schema.columns if column.levels]
+        return cls(np.zeros(schema.width), codes, np.int64(0), np.float64(0), arms.table.features[0])
+
+
+class Statements(NamedTuple):
+    """All that the function states."""
+
+    priors: dict[str, Any]
+    factors: dict[str, Any]  # the log densities of `numpyro.factor` and of other observed sites
+    deterministic: dict[str, Any]
+    outcome: Any
+    reward: Any
+    outcome_range: Range
+    weight: Any  # of the outcome in the likelihood, from `handlers.scale` and `handlers.mask`; None without those
+    numbers: dict[int, tuple[Any, Any]]  # by the place of each number column: what `context` and `context.empty` hold
+
+
+class Traced(NamedTuple):
+    """A program from (values of the latent sites, `Inputs`) to `Statements`, and the sites in their order."""
+
+    program: Program
+    sites: dict[str, Declared]
+    # The category columns whose plates hold slots for unseen levels.
+    widened: frozenset[str]
+    # Whether the function uses a handler that its edition does not apply.
+    ignores_handlers: bool
+
+
+def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool, edition: int) -> Traced:
+    """Trace the function; with `widen`, give plates of categories their slots for unseen levels."""
+    levels = {column.name: len(column.levels) for column in schema.columns if column.levels and column.name != "arm"}
+    recorders = []
+
+    def run(values: Values, inputs: Inputs) -> Statements:
+        recorders.append(recorder := Recorder(values, levels if widen else {}, edition > FIRST_EDITION))
+        context = _context(schema, inputs)
+        numbers = {
+            at: (context[column.name], context.empty[column.name])
+            for at, column in enumerate(schema.columns)
+            if column.levels is None
+        }
+        with NUMPYRO_LOCK, recorder:
+            _call(function, context, arms, inputs)
+        outcome = _scalar_outcome(recorder.outcome)
+        reward = _reward(recorder.deterministic.get(REWARD), outcome)
+        stated = recorder.priors, recorder.factors, recorder.deterministic
+        return Statements(*stated, outcome, reward, Range.of(outcome), recorder.weight, numbers)
+
+    inputs = Inputs.example(schema, arms)
+    try:
+        # The first run finds the sites' shapes. Its stand-in values hang on an abstract number, so nothing is computed.
+        with jax.disable_jit():
+            jax.make_jaxpr(run)({"": 0.0}, inputs)
+        sites = recorders[0].sites
+        values = {name: np.zeros(site.shape) for name, site in sites.items() if site.latent} | {OUTCOME: np.zeros(())}
+        program = Program.trace(lambda values, inputs: run(values | {"": 0.0}, inputs), values, inputs)
+    except AssertionError as error:
+        if "numpyro" not in traceback.extract_tb(error.__traceback__)[-1].filename:
+            raise
+        raise ValueError(_refused_by_numpyro(error)) from error
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            "the model's function uses its context, its arm or a site as a plain Python value. Use jax.numpy for "
+            "NumPy and math, jnp.where for `if`, and jnp.asarray(table)[arm] to look an arm up. "
+            f"JAX says: {str(error).splitlines()[0]}"
+        ) from error
+    except TypeError as error:
+        if "integer or boolean type" not in str(error):
+            raise
+        raise ValueError(
+            "the model's function indexes with a float. To index by arm where `arms` lists numbers, add an argument "
+            'named `position`. To index by a column of numbers, make it a category: .astype("category") in the '
+            "example table, or --categorical on the command line"
+        ) from error
+    wide = {
+        plate
+        for site in sites.values()
+        for axis, plate in site.plates.items()
+        if site.shape[axis] - UNSEEN_SLOTS == levels.get(plate)
+    }
+    return Traced(
+        program, sites, frozenset(wide if widen else ()), recorders[0].met_handlers and edition == FIRST_EDITION
+    )
+
+
+def _refused_by_numpyro(error: AssertionError) -> str:
+    """NumPyro checks some arguments with a bare `assert`, which says nothing."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    name = list(traceback.walk_tb(error.__traceback__))[-1][0].f_code.co_qualname
+    if name.startswith("ZeroInflated"):
+        return (
+            "NumPyro's zero-inflated distributions are for counts. For an amount that is often zero, use a hurdle: "
+            "dist.HurdleLogNormal, dist.HurdleGamma, or dist.HurdleDistribution around another"
+        )
+    return f"NumPyro's {name} refuses what the model's function gave it ({str(error) or frame.line}); correct that call"
+
+
+def _context(schema: Schema, inputs: Inputs) -> Any:
+    if not schema.columns:
+        return inputs.context if schema.width else None
+    numbers, empty, codes = schema.filled(inputs.context), jnp.isnan(inputs.context), iter(inputs.categories)
+    columns = list(enumerate(schema.columns))
+    context = TableRow((column.name, next(codes) if column.levels else numbers[at]) for at, column in columns)
+    context.empty = TableRow(
+        (
+            column.name,
+            column.has_empty & (context[column.name] == len(column.levels) - 1) if column.levels else empty[at],
+        )
+        for at, column in columns
+    )
+    context.raw = inputs.context
+    return context
+
+
+def _call(function: Callable[..., Any], context: Any, arms: Arms, inputs: Inputs) -> None:
+    # Annotations may name what is imported only for type checkers.
+    signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+    offered = {"position": inputs.position, "n_arms": len(arms), "features": inputs.features}
+    named = {name: offered[name] for name in list(signature.parameters)[2:] if name in offered}
+    if "features" in named and not len(inputs.features):
+        if signature.parameters["features"].default is inspect.Parameter.empty:
+            raise ValueError("the model's function takes `features`; pass arm_features, with a row for each arm")
+        del named["features"]
+    try:
+        call = signature.bind(context, inputs.number if arms.numeric else inputs.position, **named)
+    except TypeError as error:
+        raise ValueError(
+            f"the model's function cannot be called ({error}); it takes (context, arm), and may also name "
+            "position, n_arms and features"
+        ) from None
+    _unseeded(function)(*call.args, **call.kwargs)
+
+
+def _unseeded(function: Any) -> Any:
+    """The function without any `handlers.seed` around it. Nothing is drawn, and that would keep a traced key."""
+    if not isinstance(function, numpyro.primitives.Messenger):
+        return function
+    if isinstance(function, numpyro.handlers.seed):
+        return _unseeded(function.fn)
+    function = copy.copy(function)
+    function.fn = _unseeded(function.fn)
+    return function
+
+
+def _scalar_outcome(law: Any) -> dist.Distribution:
+    if law is None:
+        raise ValueError(
+            f"the model has no site {OUTCOME!r}; end it with numpyro.sample({OUTCOME!r}, distribution), "
+            "outside any handlers.scope and without obs_mask"
+        )
+    if np.prod(law.shape()) != 1:
+        raise ValueError(
+            f"site {OUTCOME!r} has shape {law.shape()}, but it is one outcome of one arm; take it out of any plate, "
+            "and index per-arm sites with the arm"
+        )
+    return as_scalar(law)
+
+
+def _reward(stated: Array | None, outcome: dist.Distribution) -> Array:
+    if stated is not None and stated.size != 1:
+        raise ValueError(f"site {REWARD!r} has shape {stated.shape}; state one number, for the arm that is played")
+    try:
+        return jnp.asarray(outcome.mean if stated is None else stated, float).reshape(())
+    except NotImplementedError:
+        raise ValueError(
+            f"the distribution of site {OUTCOME!r} has no mean; state what to maximise with "
+            f"numpyro.deterministic({REWARD!r}, ...)"
+        ) from None

@@ -1,0 +1,112 @@
+"""A stretch of live rounds that can be played again: a copy of the state at its start, and every message since.
+
+A round changes its state in place, so no earlier belief survives it. Replaying the tape brings one back, which is
+how a propensity costs nothing until it is read, and how a failed or interrupted round is undone.
+"""
+
+import threading
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesbandits.numerics import in_float64
+from bayesbandits.runtime.packing import place
+from bayesbandits.runtime.programs import UNHEALTHY, Programs, Round, halves
+from bayesbandits.step import NO_ARM
+
+Packed = tuple[Any, ...]
+
+
+class Tape:
+    """The rounds since `start`, the state after them, and the propensities that have been asked for."""
+
+    def __init__(self, programs: Programs, plan: Packed, start: Packed) -> None:
+        self._programs, self._plan, self._start = programs, plan, start
+        self.entries: list[tuple[Round, bytes, int]] = []
+        self._unread: dict[int, int] = {}  # each decision's number, and its entry
+        self._propensities: dict[int, float] = {}
+        self._live: Packed | None = None
+        # The state part way through, which lets propensities be read in order at a constant cost each.
+        self._cursor: tuple[int, Packed] | None = None
+        self._sealed = False
+        self._lock = threading.Lock()
+
+    def play(self, program: Round, message: bytes, number: int = -1) -> int:
+        """Run a message and return its result. One that fails leaves no trace."""
+        with self._lock, jax.enable_x64(True):
+            state, self._live = self._live or self._replayed(len(self.entries)), None
+            state, answer = program.play(state, self._plan, np.frombuffer(message))
+            result = _number(answer)
+            if result != NO_ARM and result != UNHEALTHY:
+                self.entries.append((program, message, result))
+                self._live = state
+                if result >= 0:
+                    self._unread[number] = len(self.entries) - 1
+            return result
+
+    @in_float64
+    def end(self) -> Packed:
+        """A copy of the state after the last round."""
+        with self._lock:
+            self._live = self._live or self._replayed(len(self.entries))
+            return tuple(np.array(array) for array in self._live)
+
+    def seal(self) -> tuple[int, int]:
+        """Take no more rounds. Returns the bytes kept for unread propensities, and the number of those."""
+        with self._lock:
+            self._sealed, self._live, self._cursor = True, None, None
+            self._release()
+            kept = sum(array.nbytes for array in self._start) + sum(len(entry[1]) for entry in self.entries)
+            return kept, len(self._unread)
+
+    @in_float64
+    def propensity(self, number: int) -> float:
+        """The chance that this decision's arm had of being chosen."""
+        with self._lock:
+            if number in self._unread:
+                self._propensities[number] = self._computed(self._unread[number])
+                del self._unread[number]
+                self._release()
+            return self._propensities[number]
+
+    def propensities(self, numbers: np.ndarray) -> np.ndarray:
+        """The same for many decisions."""
+        return np.array([self.propensity(number) for number in numbers.tolist()])
+
+    def resolve(self) -> None:
+        """Compute every propensity now, to free the memory."""
+        for number in list(self._unread):
+            self.propensity(number)
+
+    def _computed(self, index: int) -> float:
+        program, message, arm = self.entries[index]
+
+        def chance(state: Packed) -> float:
+            return _number(program.propensity(state, self._plan, np.frombuffer(message), arm))
+
+        if self._live and index == len(self.entries) - 1 and not self._programs.advances:
+            return chance(self._live)
+        learning, choosing = halves(message)
+        state, _ = program.play(self._replayed(index), self._plan, np.frombuffer(learning))
+        propensity = chance(state)
+        if self._programs.advances:
+            state, _ = program.play(state, self._plan, np.frombuffer(choosing))
+        self._cursor = (index + 1, state)
+        return propensity
+
+    def _replayed(self, count: int) -> Packed:
+        """The state after this many entries. The caller owns it."""
+        cursor, self._cursor = self._cursor, None
+        done, state = cursor if cursor and cursor[0] <= count else (0, place(self._start))
+        for program, message, _ in self.entries[done:count]:
+            state, _ = program.play(state, self._plan, np.frombuffer(message))
+        return state
+
+    def _release(self) -> None:
+        if self._sealed and not self._unread:
+            self._start, self._plan, self.entries, self._cursor = (), (), [], None
+
+
+def _number(answer: jax.Array) -> Any:
+    return np.asarray(answer).item()  # Several microseconds quicker than int() or float().
