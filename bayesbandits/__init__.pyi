@@ -4,19 +4,25 @@ from . import plot as plot
 from .agent.agent import Agent as Agent
 from .agent.decision import Decision as Decision
 from .agent.decision import Decisions as Decisions
-from .agent.refusals import DuplicateOutcome as DuplicateOutcome
-from .agent.refusals import ExpiredDecision as ExpiredDecision
-from .agent.refusals import UnknownDecision as UnknownDecision
-from .agent.storage import StorageError as StorageError
+from .agent.decision import DuplicateOutcome as DuplicateOutcome
+from .agent.decision import ExpiredDecision as ExpiredDecision
+from .agent.decision import UnknownDecision as UnknownDecision
 from .beliefs.protocol import Belief as Belief
 from .beliefs.protocol import Moments as Moments
 from .beliefs.protocol import Scores as Scores
+from .data.records import ArmTable as ArmTable
+from .data.records import Rows as Rows
 from .diagnostics.path import simulated_path as simulated_path
 from .envs.protocol import Env as Env
 from .evaluation import evaluate as evaluate
+from .inference.protocol import Density as Density
+from .inference.protocol import Draws as Draws
+from .inference.protocol import Inference as Inference
 from .logs.learning import learn_from_log as learn_from_log
 from .logs.reader import read_log as read_log
 from .models.model import Model as Model
+from .numerics import pytree as pytree
+from .numerics import static as static
 from .planners.deep.planner import DeepValueIteration as DeepValueIteration
 from .planners.epsilon_greedy import EpsilonGreedy as EpsilonGreedy
 from .planners.gittins import Gittins as Gittins
@@ -28,5 +34,8 @@ from .planners.thompson import Thompson as Thompson
 from .planners.ucb import UCB as UCB
 from .planners.value_iteration.planner import ValueIteration as ValueIteration
 from .simulation import simulate as simulate
+from .storage.protocol import Record as Record
+from .storage.protocol import StorageError as StorageError
+from .storage.protocol import Store as Store
 
 __version__: str

@@ -1,29 +1,34 @@
 """`Agent`: a model and a planner run live, with checked inputs, a ledger of decisions and a file to live in."""
 
-import contextlib
-import os
+import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesbandits.agent import batches, files, identity, inputs, reports
-from bayesbandits.agent.access import Access, open_file
+from bayesbandits.agent import deciding, identity, inputs, observing, reports, saving, snapshot, windows
+from bayesbandits.agent.access import Access, open_store
 from bayesbandits.agent.decision import Decision, Decisions
-from bayesbandits.agent.replay import replayed
-from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings, whole_number
-from bayesbandits.agent.state import Desk
-from bayesbandits.agent.storage import FilePath, Store
+from bayesbandits.agent.saving import Place
+from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings
+from bayesbandits.agent.state import AgentState
 from bayesbandits.agent.timeline import Clock
+from bayesbandits.agent.updating import Intake
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import cells
+from bayesbandits.data.checks import whole_number
+from bayesbandits.data.ledger import is_ledger, ledger_contexts
+from bayesbandits.data.records import Label, Request
 from bayesbandits.forks import refuse_if_forked
 from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.planners.thompson import Thompson
+from bayesbandits.runtime import batches
+from bayesbandits.storage.events import StateReplaced
 
 
 class Agent:
@@ -59,13 +64,13 @@ class Agent:
         settings = Settings(expire_after, default_outcome, half_life, ledger_size)
         self._access = Access(_new(model, planner, seed, settings, _checked_clock(clock)))
 
-    def choose(self, context: Any = None, available: Collection[Any] | None = None) -> Decision:
+    def choose(self, context: Any = None, available: Collection[Label] | None = None) -> Decision:
         """Choose an arm for this context, from the labels in `available` or else from all."""
-        with self._access as desk:
-            roster = desk.roster
-            offer = roster.everything if available is None else roster.offer(available)
-            decision = desk.decide(desk.base.schema.encode_one(context, roster.live.labels), offer)
-            desk.note_titles(context)
+        with self._access as state:
+            arms = state.arms
+            offer = arms.everything if available is None else arms.offer(available)
+            decision = deciding.decide(state, state.base.schema.encode_one(context, arms.live), offer)
+            state.note_titles(context)
             return decision
 
     def choose_many(self, contexts: Any, available: Any = None) -> Decisions:
@@ -75,14 +80,15 @@ class Agent:
             contexts: A context for each row; for a model without one, the number of rows.
             available: One list of labels, a list for each row, or a boolean table with a column for each of `arms`.
         """
-        with self._access as desk:
-            encoded = inputs.contexts(desk, contexts)
-            decisions = desk.decide_many(encoded, *desk.roster.offers(available, len(encoded)))
-            desk.note_titles(contexts)
+        with self._access as state:
+            encoded = inputs.contexts(state, contexts)
+            masks, offered = state.arms.offers(available, len(encoded))
+            decisions = deciding.decide_many(state, Request(encoded, masks), offered)
+            state.note_titles(contexts)
             return decisions
 
     def rank(
-        self, context: Any = None, k: int | None = None, available: Collection[Any] | None = None
+        self, context: Any = None, k: int | None = None, available: Collection[Label] | None = None
     ) -> list[Decision]:
         """The top `k` distinct arms, best first; all of them by default.
 
@@ -90,32 +96,80 @@ class Agent:
         given the places above it, so the product of the propensities is the chance of the whole list. The list
         is one round, for `expire_after` and `half_life`.
         """
-        with self._access as desk:
-            roster = desk.roster
-            left = list(roster.labels if available is None else roster.offer(available).labels or ())
+        with self._access as state:
+            arms = state.arms
+            left = list(arms.labels if available is None else arms.offer(available).labels or ())
             count = len(left) if k is None else whole_number(k, "k", least=1)
             if count > len(left):
                 raise ValueError(f"k is {k}, but only {len(left)} arms are available; ask for at most that many")
-            slate = desk.decide_slate(desk.base.schema.encode_one(context, roster.live.labels), left, count)
-            desk.note_titles(context)
+            slate = deciding.decide_slate(state, state.base.schema.encode_one(context, arms.live), left, count)
+            state.note_titles(context)
             return slate
 
-    def observe(self, decision: Decision | str | Decisions | Collection[Decision | str], outcome: Any) -> None:
-        """Learn the outcome of a decision, given as itself or as its id; or those of many, all or none.
+    def observe(
+        self, decision: Decision | str | Decisions | Collection[Decision | str], outcome: Any, *, arm: Any = None
+    ) -> dict[str, str]:
+        """Learn the outcome of a decision, or those of many.
+
+        In a batch, decisions that already have an outcome or have expired are skipped, and the others are taken. Any
+        other fault in it raises, and then none is taken.
+
+        Args:
+            decision: A decision or its id; or a batch, or a list of either.
+            outcome: A number. For many decisions, one for each, in their order or keyed by id, or one for all.
+            arm: The arm that was really played, if someone overrode the decision. For many, it is given like the
+                outcomes, with None for a decision that was followed.
+
+        Returns:
+            The ids that a batch skipped, each with `"duplicate"` or `"expired"`.
 
         Raises:
-            DuplicateOutcome: if the decision already has one.
+            DuplicateOutcome: if a single decision already has an outcome.
             ExpiredDecision: if its window has closed.
-            UnknownDecision: if this agent did not make it.
+            UnknownDecision: if this agent did not make a decision.
         """
-        with self._access as desk:
-            inputs.observe(desk, decision, outcome)
+        with self._access as state:
+            if type(decision) is not Decision and not cells.is_cell(decision):
+                return observing.observe_many(state, decision, outcome, arm)
+            observing.observe_one(state, decision, outcome, arm)
+            return {}
 
-    def update(self, contexts: Any, arms: Any, outcomes: Any) -> None:
-        """Learn from logged rows, oldest first. `contexts` is None for a model without a context."""
-        with self._access as desk:
-            desk.update(inputs.rows(desk, contexts, arms, outcomes))
-            desk.note_titles(contexts)
+    def update(
+        self, contexts: Any, arms: Any, outcomes: Any, *, times: Any = None, weights: Any = None, ids: Any = None
+    ) -> dict[str, str]:
+        """Learn from logged rows, oldest first.
+
+        Args:
+            contexts: A context for each row, or None for a model without one. A ledger from `decisions()` brings
+                its own `times` and `ids`.
+            arms: The label of the arm that was played in each row.
+            outcomes: Each row's outcome.
+            times: When each was decided, or one time for all: datetimes, ISO text, or seconds since 1970. By
+                default, now. Rows with times may come in any order.
+            weights: How many equal rows each stands for, so that 100 clicks in 10,000 are two rows.
+            ids: An id for each row. One that this agent has learned from, as a row or as a decision, is skipped.
+
+        Returns:
+            The ids that were skipped, each with `"duplicate"`. A warning counts their rows.
+        """
+        with self._access as state:
+            if is_ledger(contexts):
+                times, ids = contexts["time"] if times is None else times, contexts["id"] if ids is None else ids
+                contexts = ledger_contexts(contexts, state.base.schema)
+            rows, intake = inputs.rows(state, contexts, arms, outcomes, times, weights), Intake(state)
+            rows, skipped = intake.dating.dated(rows), []
+            if ids is not None:
+                ids = inputs.ids(ids, len(rows.arm))
+                is_new = intake.unseen(rows, ids)
+                rows, skipped = rows.take(is_new), [ids[row] for row in np.flatnonzero(~is_new).tolist()]
+            intake.learn(rows if weights is None else rows.take(rows.count > 0), has_times=times is not None)
+            intake.finish()
+            state.note_titles(contexts)
+        if skipped:
+            warnings.warn(
+                f"skipped {len(skipped):,} of {len(ids):,} rows, whose ids were already learned", stacklevel=2
+            )
+        return dict.fromkeys(skipped, observing.DUPLICATE)
 
     def absorb(self, change: Callable[[Belief, History], Belief], titles: Sequence[str] = ()) -> None:
         """Take the belief that `change(belief, history)` returns, with the history as it leaves it.
@@ -123,45 +177,40 @@ class Agent:
         This is how a log too large for `update` is learned. If `change` raises, the agent stays as it was.
         `titles` are the log's names for the entries of a vector context.
         """
-        with self._access as desk:
-            desk.tick()
-            belief, history = desk.learner.current(desk.clock), desk.learner.current_history(desk.clock)
-            count, revised = history.count, in_float64(change)(belief, history)
-            desk.learner.replace(inputs.belief(revised, belief), history, desk.clock, history.count - count)
-            desk.entitle(tuple(titles))
+        with self._access as state:
+            Intake(state).absorb(change)
+            state.name_context(tuple(titles))
 
-    def add_arm(self, arm: Any, features: Any = None, payoff: float | None = None) -> None:
+    def add_arm(self, arm: Label, features: Any = None, payoff: float | None = None) -> None:
         """Offer a new arm, keeping all that was learned. A retired label comes back with what was known of it."""
-        with self._access as desk:
-            desk.add_arm(arm, features, payoff)
+        with self._access as state:
+            windows.tick(state)
+            state.add_arm(arm, features, payoff)
 
-    def retire_arm(self, arm: Any) -> None:
+    def retire_arm(self, arm: Label) -> None:
         """Stop offering an arm. The outcomes of its earlier decisions are still learned."""
-        with self._access as desk:
-            desk.roster = desk.roster.without(arm)
+        with self._access as state:
+            state.retire_arm(arm)
 
     def predict(self, context: Any = None) -> xr.Dataset:
         """Over `arm`: the expected reward's `mean` and `sd`, and the next outcome's `outcome_mean` and `outcome_sd`."""
-        with self._access as desk:
-            encoded = inputs.one_round(desk, context)
-            return reports.prediction(desk.belief(), encoded, desk.roster)
+        with self._access as state:
+            encoded = inputs.one_round(state, context)
+            return reports.prediction(windows.belief(state), encoded, state.arms)
 
     def probabilities(self, contexts: Any, available: Any = None) -> np.ndarray:
         """Each of `arms`' chance of being chosen in each row. Takes what `choose_many` does, but decides nothing."""
-        with self._access as desk:
-            encoded, roster, engine = inputs.contexts(desk, contexts), desk.roster, desk.learner.engine
-            masks, belief = roster.offers(available, len(encoded))[0], desk.belief()
-            planner, situation = engine.planner, engine.situation(encoded, masks)._replace(belief=belief)
+        with self._access as state:
+            encoded, arms, live = inputs.contexts(state, contexts), state.arms, state.learner.live
+            requests, belief = Request(encoded, arms.offers(available, len(encoded))[0]), windows.belief(state)
+            planner, situation = live.planner, live.situation(requests)._replace(belief=belief)
         if not len(encoded):
-            return np.empty((0, len(roster.labels)))
-        return batches.probabilities(planner, situation)[:, roster.positions]
+            return np.empty((0, len(arms.labels)))
+        return batches.probabilities(planner, situation)[:, arms.positions]
 
     def decisions(self) -> pd.DataFrame:
         """The ledger: `id`, `time`, `arm`, `propensity`, `status`, `outcome`, `available` and the context's columns."""
-        with self._access as desk:
-            desk.tick()
-            desk.learner.flush()
-            return reports.ledger_table(desk.as_of_now(self._access.decisions()), desk.base)
+        return reports.ledger_table(self._access.decisions(), self._access.state.base)
 
     def to_arviz(self, draws: int = 1000, method: str = "belief", context: Any = None, **options: Any) -> xr.DataTree:
         """The posterior for ArviZ, drawn from the `"belief"` or by `"nuts"`; with `context`, each arm's reward too.
@@ -190,83 +239,81 @@ class Agent:
     @in_float64
     def planning(self) -> xr.Dataset:
         """What the planner has solved and learned, such as its value table or its training losses."""
-        with self._access as desk:
-            desk.learner.flush()
-            engine = desk.learner.engine
-            return engine.planner.describe(engine.plan, engine.current()[1])
+        with self._access as state:
+            state.learner.flush()
+            live = state.learner.live
+            return live.planner.describe(live.plan, live.current()[1])
 
     @property
     def model(self) -> BaseModel:
         """The model, on the arms that are on offer now."""
-        with self._access as desk:
-            return desk.model
+        with self._access as state:
+            return state.model
 
     @property
-    def arms(self) -> list[Any]:
+    def arms(self) -> list[Label]:
         """The labels of the arms on offer."""
-        with self._access as desk:
-            return list(desk.roster.labels)
+        with self._access as state:
+            return list(state.arms.labels)
 
     @property
     def planner(self) -> Planner:
         """How arms are chosen. A planner that is assigned starts afresh, from the belief held now."""
-        with self._access as desk:
-            return desk.learner.planner
+        with self._access as state:
+            return state.learner.planner
 
     @planner.setter
     def planner(self, planner: Planner) -> None:
-        with self._access as desk:
-            desk.tick()
-            desk.learner.flush()
-            desk.learner.attach(identity.check_planner(planner), desk.learner.engine.current()[0])
+        with self._access as state:
+            windows.tick(state)
+            state.learner.flush()
+            state.learner.attach(identity.check_planner(planner), state.learner.live.current()[0])
+            state.record(StateReplaced(reason="another planner"))
 
     @property
     def belief(self) -> Belief:
         """What is known now, as an immutable snapshot. Assigning one starts a new history from it."""
-        with self._access as desk:
-            return desk.belief()
+        with self._access as state:
+            return windows.belief(state)
 
     @belief.setter
     def belief(self, belief: Belief) -> None:
-        with self._access as desk:
-            belief = inputs.belief(belief, desk.belief())
+        with self._access as state:
+            belief = inputs.belief(belief, windows.belief(state))
             # The belief may hold the decisions that were due, so they must not be learned after it.
-            desk.timeline.confirm()
-            desk.tick()
-            desk.learner.replace(belief, History(belief, desk.ledger.width), desk.clock)
+            state.timeline.confirm()
+            windows.tick(state)
+            state.learner.replace(belief, belief.inference.history(belief, state.base.schema.width), state.clock)
+            state.record(StateReplaced(reason="a belief was assigned"))
 
     @property
     def history(self) -> History:
         """A copy of the recent rows behind the belief."""
-        with self._access as desk:
-            desk.tick()
-            return desk.history()
+        with self._access as state:
+            windows.tick(state)
+            return windows.history(state)
 
     @property
     def notes(self) -> dict[str, Any]:
         """Plain data of your own, stored with the agent."""
-        return self._access.desk.notes
+        return self._access.notes()
 
     @notes.setter
     def notes(self, notes: dict[str, Any]) -> None:
-        self._access.desk.notes.replace(notes)
+        self._access.notes().replace(notes)
 
-    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
+    def save(self, path: Place, *, overwrite: bool = False) -> None:
         """Write a snapshot to one SQLite file, completely or not at all.
 
         It replaces an earlier snapshot. A file that is not an agent's, or that holds work done through `open` which
         this agent has not seen, is replaced only with `overwrite=True`.
         """
-        with self._access as desk:
-            store = self._access.store
-            if store is None or not (os.path.exists(path) and store.path.samefile(path)):
-                self._access.write()
-                files.save(desk, path, overwrite, store)
+        self._access.save(path, overwrite)
 
     @classmethod
     def load(
         cls,
-        path: FilePath,
+        path: Place,
         model: BaseModel | None = None,
         planner: Planner | None = None,
         *,
@@ -287,19 +334,16 @@ class Agent:
             clock: As for `Agent`.
         """
         refuse_if_forked()
-        with contextlib.closing(Store(path)) as store, store.transaction(write=False):
-            contents = files.read(store, closed=True)
-            desk = replayed(store, contents, model, planner) if replay else None
-        desk = desk or files.restore(contents, model, planner)
-        desk.read_clock = _checked_clock(clock)
+        state = saving.load(path, model, planner, replay)
+        state.read_clock = _checked_clock(clock)
         if seed is not None:
-            desk.reseed(seed)
-        return cls._over(Access(desk))
+            state.reseed(seed)
+        return cls._over(Access(state))
 
     @classmethod
     def open(
         cls,
-        path: FilePath,
+        path: Place,
         model: BaseModel | None = None,
         planner: Planner | None = None,
         *,
@@ -316,11 +360,11 @@ class Agent:
         """
         asked, clock = Settings(**settings), _checked_clock(clock)
         seed = seed if seed is None else whole_number(seed, "seed", least=0)
-        access = open_file(path, model, planner, lambda: _new(model, planner, seed, asked, clock), replay)
-        access.desk.read_clock = clock
-        access.desk.reseed(seed)
+        access = open_store(path, model, planner, lambda: _new(model, planner, seed, asked, clock), replay)
+        access.state.read_clock = clock
+        access.state.reseed(seed)
         for name in settings:
-            if getattr(asked, name) != (stored := getattr(access.desk.settings, name)):
+            if getattr(asked, name) != (stored := getattr(access.state.settings, name)):
                 access.close()
                 raise ValueError(f"{name} is {settings[name]}, but {path} was created with {stored}; leave it out")
         return cls._over(access)
@@ -332,18 +376,18 @@ class Agent:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
-        with self._access as desk:
-            return reports.overview(desk, self._access.store)
+        with self._access as state:
+            return reports.overview(state, self._access.store)
 
-    def __deepcopy__(self, memo: Any) -> Self:
-        with self._access as desk:
-            return self._over(Access(files.twin(desk)))
+    def __deepcopy__(self, memo: object) -> Self:
+        with self._access as state:
+            return self._over(Access(snapshot.twin(state)))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("an Agent cannot be pickled; use save and Agent.load, or Agent.open in each process")
 
     @classmethod
@@ -353,19 +397,26 @@ class Agent:
         return agent
 
     def _state(self) -> tuple[BaseModel, Belief, History]:
-        with self._access as desk:
-            return desk.model, desk.belief(), desk.history()
+        with self._access as state:
+            return state.model, windows.belief(state), windows.history(state)
 
 
-def _new(model: Any, planner: Planner | None, seed: int | None, settings: Settings, clock: Clock | None) -> Desk:
+def access_of(agent: Agent) -> Access:
+    """The way to an agent's state, for the other parts of this package."""
+    return agent._access
+
+
+def _new(
+    model: object, planner: Planner | None, seed: int | None, settings: Settings, clock: Clock | None
+) -> AgentState:
     refuse_if_forked()
     planner = Thompson() if planner is None else planner
-    desk = Desk.new(identity.check_model(model), identity.check_planner(planner), settings, clock)
-    desk.reseed(seed)
-    return desk
+    state = AgentState.new(identity.check_model(model), identity.check_planner(planner), settings, clock)
+    state.reseed(seed)
+    return state
 
 
-def _checked_clock(clock: Any) -> Clock | None:
+def _checked_clock(clock: Clock | None) -> Clock | None:
     if clock is not None and not callable(clock):
         raise ValueError(f"clock is {clock!r:.80}; pass a function that gives the time, such as time.time")
     return clock

@@ -9,8 +9,8 @@ import numpy as np
 from bayesbandits.data import cells
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.keyed import marked_labels, mask_in_arm_order
+from bayesbandits.data.records import Label, LiveArms
 from bayesbandits.numerics import padded_size
-from bayesbandits.runtime.programs import mask_bits
 
 # Up to here arms are added one position at a time, since exact planners pay dearly for spare ones.
 _FEW_ARMS = 8
@@ -19,36 +19,43 @@ _FEW_ARMS = 8
 class Offer(NamedTuple):
     """The arms that one decision may take."""
 
-    bits: bytes
-    labels: tuple[Any, ...] | None  # None stands for all the arms that the agent began with
+    mask: np.ndarray  # by position
+    labels: tuple[Label, ...] | None  # None stands for all the arms that the agent began with
 
 
-class Roster:
+class ArmContexts(NamedTuple):
+    """The context that each arm had in one decision."""
+
+    labels: tuple[Label, ...]
+    contexts: np.ndarray
+
+
+class ArmSet:
     """An immutable view of the arms. A retired arm keeps its position until a new arm needs it."""
 
     def __init__(self, known: Arms, retired: tuple[int, ...] = (), original: bool = True) -> None:
         self.known, self.retired, self.original = known, retired, original
-        self.mask = np.array([label is not None for label in known.labels])
-        self.mask[list(retired)] = False
-        self.positions = np.flatnonzero(self.mask)
-        self.labels = tuple(known.labels[position] for position in self.positions.tolist())
-        self.everything = Offer(mask_bits(self.mask), None if original else self.labels)
+        gone = set(retired)
+        self.live = LiveArms.among([None if at in gone else label for at, label in enumerate(known.labels)])
+        self.labels, self.positions, self.mask = self.live
+        self.everything = Offer(self.mask, None if original else self.labels)
 
     @functools.cached_property
-    def live(self) -> Arms:
+    def on_offer(self) -> Arms:
         """The arms with the retired ones made spare."""
         return functools.reduce(Arms.without, self.retired, self.known)
 
     @functools.cached_property
     def label_array(self) -> np.ndarray:
         """The label at each position, in an array of their own type if they share one."""
-        labels = [self.labels[0] if label is None else label for label in self.known.labels]
+        is_used = self.known.live.mask
+        labels = [label if used else self.labels[0] for label, used in zip(self.known.labels, is_used, strict=True)]
         return np.array(labels, None if len(set(map(type, labels))) == 1 else object)
 
-    def position(self, label: Any) -> int:
+    def position(self, label: Label) -> int:
         """Where a live arm is."""
         try:
-            return self.live.position(label)
+            return self.on_offer.position(label)
         except ValueError:
             if self._retired_position(label) is not None:
                 raise ValueError(f"arm {label!r} is retired; leave it out, or bring it back with add_arm") from None
@@ -57,7 +64,7 @@ class Roster:
     def offer(self, available: Any) -> Offer:
         """The offer that a list of labels makes."""
         mask = self._mask(available)
-        return Offer(mask_bits(mask), self._listed(mask))
+        return Offer(mask, self._listed(mask))
 
     def offers(self, available: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mask and labels, from one list of labels, a list for each row, or a mask over the live arms."""
@@ -85,34 +92,46 @@ class Roster:
         distinct, which = np.unique(masks, axis=0, return_inverse=True)
         return masks, np.fromiter(map(self._listed, distinct), object)[which]
 
-    def mask_of(self, labels: tuple[Any, ...] | None) -> np.ndarray:
+    def mask_of(self, labels: tuple[Label, ...] | None) -> np.ndarray:
         """The positions that a past offer's arms hold now."""
         offered = set(self.labels if labels is None else labels)
         return np.array([label in offered for label in self.known.labels])
 
-    def without(self, label: Any) -> Roster:
-        """The roster with this arm retired."""
+    def by_label(self, contexts: np.ndarray) -> ArmContexts:
+        """The live arms' contexts, from one for each position."""
+        return ArmContexts(self.labels, contexts[self.positions])
+
+    def by_position(self, shown: ArmContexts) -> np.ndarray:
+        """The inverse of `by_label`. An arm that had no context borrows that of the arm before it."""
+        rows = {label: row for row, label in enumerate(shown.labels)}
+        found = np.array([rows.get(label, -1) for label in self.known.labels])
+        return shown.contexts[
+            np.maximum(found[np.maximum.accumulate(np.where(found < 0, 0, np.arange(len(found))))], 0)
+        ]
+
+    def without(self, label: Label) -> ArmSet:
+        """These arms with this arm retired."""
         position = self.position(label)
         if len(self.labels) == 1:
             raise ValueError(f"{label!r} is the only arm left; add another before retiring it")
-        return Roster(self.known, (*self.retired, position), False)
+        return ArmSet(self.known, (*self.retired, position), False)
 
     def adding(
-        self, label: Any, features: Any, payoff: float | None, busy: Collection[int], reuse: bool
-    ) -> tuple[Roster, int | None]:
-        """The roster with a new arm, and its position; None if a retired arm has only come back.
+        self, label: Label, features: object, payoff: float | None, busy: Collection[int], reuse: bool
+    ) -> tuple[ArmSet, int | None]:
+        """These arms with a new arm, and its position; None if a retired arm has only come back.
 
         `busy` positions still wait for outcomes. Without `reuse`, the arms only ever grow, one position at a time.
         """
         known = self.known
         former = self._retired_position(label)
         if former is not None:
-            unchanged = features is None and payoff is None and known.table[former, 1] != 0
+            unchanged = features is None and payoff is None and known.table.payoff[former] != 0
             known = known.without(former)
             if unchanged or known.with_arm(former, label, features, payoff) == self.known:
-                return Roster(self.known, tuple(at for at in self.retired if at != former), False), None
+                return ArmSet(self.known, tuple(at for at in self.retired if at != former), False), None
         size = len(known)
-        spare = [at for at, held in enumerate(known.labels) if held is None and at not in self.retired]
+        spare = [at for at in np.flatnonzero(~known.live.mask).tolist() if at not in self.retired]
         idle = [at for at in self.retired if at not in busy]
         if reuse and spare:
             position = spare[0]
@@ -122,9 +141,9 @@ class Roster:
         else:
             position, known = size, known.padded(padded_size(size + 1, 1) if reuse and size >= _FEW_ARMS else size)
         retired = tuple(at for at in self.retired if at != position)
-        return Roster(known.with_arm(position, label, features, payoff), retired, False), position
+        return ArmSet(known.with_arm(position, label, features, payoff), retired, False), position
 
-    def _retired_position(self, label: Any) -> int | None:
+    def _retired_position(self, label: Label) -> int | None:
         position = self.known.lookup.find(label) if cells.is_cell(label) else None
         return position if position in self.retired else None
 
@@ -141,5 +160,5 @@ class Roster:
             raise ValueError("no arm is available; offer at least one")
         return mask
 
-    def _listed(self, mask: np.ndarray) -> tuple[Any, ...]:
+    def _listed(self, mask: np.ndarray) -> tuple[Label, ...]:
         return tuple(self.known.labels[position] for position in np.flatnonzero(mask).tolist())

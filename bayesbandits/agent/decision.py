@@ -1,13 +1,15 @@
-"""What an agent hands back: one decision, or a batch of them."""
+"""What an agent hands back: one decision, a batch of them, or the reason why one cannot take an outcome."""
 
 import functools
 import operator
 import secrets
 import string
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+
+from bayesbandits.data.records import Label
 
 
 class Source(Protocol):
@@ -23,7 +25,7 @@ def new_tag() -> str:
     return "".join(secrets.choice(string.ascii_lowercase) for _ in range(12))
 
 
-def parse_id(text: Any) -> tuple[str, int]:
+def parse_id(text: object) -> tuple[str, int]:
     """An id's tag and number. What is not an id gets a number that no decision has."""
     tag, _, digits = text.rpartition("-") if isinstance(text, str) else ("", "", "")
     return (tag, int(digits)) if digits.isdecimal() and len(digits) < 19 else ("", -1)
@@ -38,7 +40,7 @@ class Decision:
 
     __slots__ = ("_number", "_source", "_tag", "arm")
 
-    def __init__(self, arm: Any, tag: str, number: int, source: Source | float) -> None:
+    def __init__(self, arm: Label, tag: str, number: int, source: Source | float) -> None:
         self.arm, self._tag, self._number, self._source = arm, tag, number, source
 
     @property
@@ -61,7 +63,7 @@ class Decision:
     def __repr__(self) -> str:
         return f"Decision(arm={self.arm!r}, id={self.id!r}, propensity={self.propensity:.4g})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[Label, str, int, float]]:
         return Decision, (self.arm, self._tag, self._number, self.propensity)
 
 
@@ -97,3 +99,23 @@ class Decisions:
 
     def __repr__(self) -> str:
         return f"Decisions(arm={self.arm!r})"
+
+
+class RefusedOutcome(ValueError):
+    """A decision cannot take an outcome. In a batch, `row` says which."""
+
+    def __init__(self, message: str, row: int | None = None) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+class DuplicateOutcome(RefusedOutcome):
+    """The decision already has its outcome. A service that retries its calls can ignore this."""
+
+
+class ExpiredDecision(RefusedOutcome):
+    """The outcome came after the decision's window had closed."""
+
+
+class UnknownDecision(RefusedOutcome):
+    """The agent holds no decision with this id."""

@@ -1,20 +1,21 @@
 """What a file says of its model and planner: enough to rebuild a built-in one, and to notice a changed one."""
 
+import contextlib
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 
-import bayesbandits
 from bayesbandits import models
-from bayesbandits.agent.arm_set import Roster
-from bayesbandits.agent.encoding import Encoded, Unstorable, decode, encode, fields_of
-from bayesbandits.data import cells
+from bayesbandits.agent import named
+from bayesbandits.data import Schema, cells
 from bayesbandits.data.arms import Arms
+from bayesbandits.data.records import Label
 from bayesbandits.models.analysis.fingerprint import FAR
 from bayesbandits.models.base import FIRST_EDITION, BaseModel
+from bayesbandits.models.recipes import with_stored_defaults
 from bayesbandits.planners.protocol import Planner
+from bayesbandits.storage.encoding import Named, Plain, Unstorable, encode
 
 _REPLAY = "or pass replay=True to learn the stored rows again with this one"
 
@@ -23,7 +24,7 @@ class ChangedModel(ValueError):
     """The model or planner that was passed is not the one that the file was written with."""
 
 
-def check_model(model: Any) -> BaseModel:
+def check_model(model: object) -> BaseModel:
     """Refuse what is not a model."""
     if not isinstance(model, BaseModel):
         raise ValueError(
@@ -32,7 +33,7 @@ def check_model(model: Any) -> BaseModel:
     return model
 
 
-def check_planner(planner: Any) -> Planner:
+def check_planner(planner: object) -> Planner:
     """Refuse what is not a planner."""
     if not isinstance(planner, Planner):
         raise ValueError(f"planner is {planner!r:.80}; pass an instance, such as bb.Thompson() or bb.UCB()")
@@ -45,27 +46,36 @@ def check_planner(planner: Any) -> Planner:
     return planner
 
 
-def describe_model(model: BaseModel) -> dict[str, Any]:
+def describe_model(model: BaseModel) -> dict[str, Plain]:
     """Plain data that stand for a model."""
-    described = {"recipe": model.recipe, "arms": model.arms, "schema": model.schema, "edition": model.edition}
+    described = {
+        "recipe": model.recipe,
+        "arms": model.arms.to_data(),
+        "schema": model.schema.to_data(),
+        "edition": model.edition,
+    }
     return described | {"fingerprint": model.fingerprint()}
 
 
-def stored_model(described: dict[str, Any], passed: Any, roster: Roster, replay: bool) -> BaseModel:
-    """The model for a file, on the arms that its agent began with."""
-    arms = described["arms"]
+def stored_model(described: dict[str, Plain], passed: object, labels: set[Label], replay: bool) -> BaseModel:
+    """The model for a file, on the arms that its agent began with. `labels` are those on offer now."""
+    arms, schema, edition = (
+        Arms.from_data(described["arms"]),
+        Schema.from_data(described["schema"]),
+        described["edition"],
+    )
     if passed is None:
         if described["recipe"] is None:
             raise ValueError("this agent has a custom model, and a file holds no code; pass the model as model=")
-        model = models.from_recipe(described["recipe"], arms, described["schema"])
+        model = models.from_recipe(described["recipe"], arms, schema)
     else:
         model = check_model(passed)
-    edition = described.get("edition", FIRST_EDITION)
+        model = model if replay else with_stored_defaults(model, described["recipe"])
     if not replay and model.edition != edition:
         model = model.in_edition(edition)
     if edition == FIRST_EDITION and model.arms != arms and _is_misread(arms, model.arms, replay):
         model = model.with_arms(arms)
-    if not roster.original and model.arms != arms and set(model.arms.labels) == set(roster.labels):
+    if model.arms != arms and set(model.arms.labels) == labels != set(arms.labels):
         model = model.with_arms(arms)
     if model.arms.labels != arms.labels or model.arms.numeric != arms.numeric:
         raise ChangedModel(
@@ -74,7 +84,7 @@ def stored_model(described: dict[str, Any], passed: Any, roster: Roster, replay:
         )
     if not replay:
         found = {"arms' features or payoffs": model.arms.to_data(), "context": model.schema.to_data()}
-        stored = {"arms' features or payoffs": arms.to_data(), "context": described["schema"].to_data()}
+        stored = {"arms' features or payoffs": arms.to_data(), "context": schema.to_data()}
         where = _difference(stored, found) or _difference(described["fingerprint"], model.fingerprint())
         if where:
             raise ChangedModel(
@@ -91,12 +101,13 @@ def _is_misread(stored: Arms, passed: Arms, replay: bool) -> bool:
     """
     if [stored.lookup.find(label) for label in passed.labels] != list(range(len(stored))):
         return False
-    if stored.table.shape != passed.table.shape or stored.has_payoff != passed.has_payoff:
+    before, now = np.column_stack(stored.table), np.column_stack(passed.table)
+    if before.shape != now.shape or stored.has_payoff != passed.has_payoff:
         return False
-    if np.allclose(stored.table, passed.table, 1e-7, 0):
+    if np.allclose(before, now, 1e-7, 0):
         return True
     is_range = all(type(label) is int for label in stored.labels) and len(set(np.diff(sorted(stored.labels)))) == 1
-    if replay or not (is_range and np.allclose(np.sort(stored.table, 0), np.sort(passed.table, 0))):
+    if replay or not (is_range and np.allclose(np.sort(before, 0), np.sort(now, 0))):
         return False
     warnings.warn(
         "this agent was stored with its payoffs or arm features in another order than the model now has, and keeps "
@@ -106,30 +117,30 @@ def _is_misread(stored: Arms, passed: Arms, replay: bool) -> bool:
     return True
 
 
-def describe_planner(planner: Planner) -> dict[str, Any]:
+def describe_planner(planner: Planner) -> dict[str, Plain]:
     """Plain data that stand for a planner. A setting that is not plain data is left out."""
-    name, settings = type(planner).__name__, {}
-    for field, value in fields_of(planner).items():
-        try:
-            settings[field] = tuple(encode(value))
-        except Unstorable:
-            continue
-    built_in = _built_in(name) is type(planner) and len(settings) == len(fields_of(planner))
+    fields, settings = named.fields_of(planner), {}
+    for field, value in fields.items():
+        with contextlib.suppress(Unstorable):
+            encode(plain := named.plain(value))
+            settings[field] = plain
+    built_in = named.name_of(planner) in named.PLANNERS and len(settings) == len(fields)
+    name = named.name_of(planner) or type(planner).__name__
     return {"name": name, "settings": settings, "built_in": built_in, "shown": f"{planner!r:.200}"}
 
 
-def stored_planner(described: dict[str, Any], passed: Any) -> Planner:
+def stored_planner(described: dict[str, Plain], passed: object) -> Planner:
     """The planner for a file."""
-    cls = _built_in(described["name"]) if described["built_in"] else None
-    rebuilt = cls and cls(**{field: decode(Encoded(*value)) for field, value in described["settings"].items()})
+    rebuilt = named.built(Named(described["name"], described["settings"])) if described["built_in"] else None
     if passed is None:
         if rebuilt is None:
             raise ValueError(
                 f"this agent has the custom planner {described['shown']}, and a file holds no code; pass it as planner="
             )
         return rebuilt
-    found = describe_planner(check_planner(passed))
-    if passed != rebuilt and (found["name"], found["settings"]) != (described["name"], described["settings"]):
+    passed = check_planner(passed)
+    found = describe_planner(passed)
+    if passed != rebuilt and len({encode([each["name"], each["settings"]]) for each in (found, described)}) > 1:
         raise ChangedModel(
             f"the planner is {found['shown']}, but the stored one is {described['shown']}; "
             f"{'leave it out' if rebuilt else 'pass that'} and then assign agent.planner, {_REPLAY}"
@@ -137,12 +148,7 @@ def stored_planner(described: dict[str, Any], passed: Any) -> Planner:
     return passed
 
 
-def _built_in(name: str) -> Any:
-    cls = getattr(bayesbandits, name) if name in dir(bayesbandits) else None
-    return cls if isinstance(cls, type) and issubclass(cls, Planner) else None
-
-
-def _difference(stored: Any, found: Any) -> list[str]:
+def _difference(stored: Plain, found: Plain) -> list[str]:
     """The keys that lead to the first difference, then an empty one; nothing if there is none but rounding."""
     stored, found = (
         value.tolist() if isinstance(value, np.ndarray | np.generic) else value for value in (stored, found)
@@ -160,7 +166,7 @@ def _difference(stored: Any, found: Any) -> list[str]:
     return [] if stored == found else [""]
 
 
-def _far_difference(stored: Any, found: Any) -> list[str]:
+def _far_difference(stored: Plain, found: Plain) -> list[str]:
     """The same for numbers that may be ill-conditioned, of which any that has overflowed is None."""
     pairs = [pair for pair in zip(stored, found, strict=False) if None not in pair]
     return [""] * (not all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-6) for pair in pairs))

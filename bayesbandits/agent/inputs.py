@@ -1,72 +1,71 @@
-"""The forms that callers give outcomes, rows and beliefs in, checked and reduced to what the desk takes."""
+"""The forms that callers give contexts, logged rows and beliefs in, checked and encoded."""
 
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from bayesbandits.agent.decision import Decision, Decisions, parse_id
-from bayesbandits.agent.settings import finite_number, whole_number
-from bayesbandits.agent.state import Desk
+from bayesbandits.agent.row_ids import id_texts
+from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import BadCell, Column, cells
-from bayesbandits.data.keyed import keys_of
+from bayesbandits.data.checks import whole_number
 from bayesbandits.data.records import Rows
+from bayesbandits.data.times import seconds_of
+
+# No count is this large, and sums of larger ones would lose single rows.
+_MOST_WEIGHT = 1e15
 
 
-def observe(desk: Desk, decision: Any, outcome: Any) -> None:
-    """Hand one decision's outcome to the desk, or those of many."""
-    if type(decision) is Decision or cells.is_cell(decision):
-        if type(outcome) is not float or not math.isfinite(outcome):
-            outcome = finite_number(outcome, "the outcome")
-        tag, number = _key(decision)
-        desk.settle(number, tag, outcome, decision)
-        return
-    outcome = _in_decision_order(outcome, decision)
-    if cells.is_cell(outcome):
-        outcome = np.full(len(decision), finite_number(outcome, "the outcome"))
-    outcomes = Column("outcome").encode_many(cells.as_column(outcome, "outcomes"))
-    for row in np.flatnonzero(np.isnan(outcomes))[:1].tolist():
-        raise BadCell(row, "outcome", "it is empty or NaN; correct or drop that row")
-    if len(outcomes) != len(decision):
-        raise ValueError(f"got {len(decision)} decisions but {len(outcomes)} outcomes; pass one outcome for each")
-    if isinstance(decision, Decisions):
-        desk.settle_many(decision._numbers, decision._tag, outcomes, decision)
-        return
-    names = list(decision)
-    keys = [_key(name) for name in names]
-    numbers, tags = np.array([key[1] for key in keys], np.int64), np.array([key[0] for key in keys], object)
-    desk.settle_many(numbers, tags, outcomes, names)
-
-
-def contexts(desk: Desk, given: Any) -> np.ndarray:
+def contexts(state: AgentState, given: object) -> np.ndarray:
     """Many rounds' contexts, encoded. A model without a context may be given their number."""
-    schema = desk.base.schema
+    schema = state.base.schema
     if not schema.width and given is not None and cells.is_cell(given):
         return np.empty((whole_number(given, "the number of rows", least=0), 0))
-    return schema.encode_many(given, desk.roster.live.labels)
+    return schema.encode_many(given, state.arms.live)
 
 
-def one_round(desk: Desk, given: Any) -> np.ndarray:
+def one_round(state: AgentState, given: object) -> np.ndarray:
     """One round's context, encoded, where a table of several rows must be labelled by arm."""
-    schema, labels = desk.base.schema, desk.roster.live.labels
-    if schema.is_many(given, labels):
+    schema = state.base.schema
+    if schema.is_many(given, state.arms.live):
         raise ValueError(
             "predict takes one round's context, and this table has several rows; call it for each row. If the rows are "
             "the arms' own contexts, label them: pass a mapping from arm to row, or put the arms in a pandas index "
             "named 'arm'"
         )
-    return schema.encode_one(given, labels)
+    return schema.encode_one(given, state.arms.live)
 
 
-def rows(desk: Desk, contexts: Any, arms: Any, outcomes: Any) -> Rows:
+def rows(state: AgentState, contexts: object, arms: Any, outcomes: object, times: object, weights: object) -> Rows:
     """Logged rows, encoded. They may name retired arms; then a context for each arm covers those too."""
-    roster = desk.roster
-    named = set(cells.distinct(cells.as_column(arms, "arms"), "arms")[1]) if roster.retired else set()
-    retired = any(roster.known.labels[position] in named for position in roster.retired)
-    return desk.learner.model.rows(contexts, arms, outcomes, roster.known if retired else roster.live)
+    known, retired = state.arms.known, state.arms.retired
+    named = set(cells.distinct(cells.as_column(arms, "arms"), "arms")[1]) if retired else set()
+    names_retired = any(known.labels[position] in named for position in retired)
+    rows = state.learner.model.rows(contexts, arms, outcomes, known if names_retired else state.arms.on_offer)
+    count = len(rows.arm)
+    if times is not None:
+        is_one = cells.is_cell(times) or not hasattr(times, "__len__")
+        seconds = np.repeat(seconds_of([times], "times"), count) if is_one else seconds_of(times, "times")
+        rows = rows._replace(time=_one_for_each(seconds, count, "times"))
+    if weights is not None:
+        column = np.full(count, weights) if cells.is_cell(weights) else cells.as_column(weights, "weights")
+        rows = with_counts(rows, _one_for_each(Column("weights").encode_many(column), count, "weights"), "weights")
+    return rows
+
+
+def with_counts(rows: Rows, counts: np.ndarray, column: str) -> Rows:
+    """The rows, each standing for so many equal ones."""
+    for row in np.flatnonzero(~((counts >= 0) & (counts <= _MOST_WEIGHT)))[:1].tolist():
+        raise BadCell(row, column, f"{counts[row]:g} cannot be a count; pass a number from 0 to {_MOST_WEIGHT:g}")
+    return rows._replace(weight=np.array(counts), count=np.array(counts))
+
+
+def ids(given: Any, count: int) -> list[str]:
+    """The ids of so many logged rows."""
+    # A list goes as it is, since NumPy would round large integers that stand beside other numbers.
+    column = given if type(given) is list else cells.as_column(given, "ids").tolist()
+    return _one_for_each(id_texts(column), count, "ids")
 
 
 def belief(given: Any, current: Belief) -> Belief:
@@ -78,25 +77,12 @@ def belief(given: Any, current: Belief) -> Belief:
             f"a {type(given).__name__} of these shapes does not fit this agent's model; "
             "assign a belief from `model.prior()`, or from an agent with the same model and arms"
         )
-    if not np.array_equal(given.arms, current.arms, equal_nan=True):
+    if not all(map(np.array_equal, given.arms, current.arms, strict=True)):
         raise ValueError("that belief is about other arms; assign one from an agent with the same model and arms")
     return jax.tree.unflatten(structure, jax.tree.leaves(given))
 
 
-def _in_decision_order(outcomes: Any, decisions: Any) -> Any:
-    """Outcomes that are keyed by id, as a list in the order of the decisions."""
-    keys = keys_of(outcomes)
-    if not keys or parse_id(keys[0])[1] < 0:
-        return outcomes
-    ids = [each.id if isinstance(each, Decision) else each for each in decisions]
-    by_id = dict(zip(keys, outcomes.values() if isinstance(outcomes, Mapping) else outcomes, strict=True))
-    if len(by_id) < len(keys) or (odd := by_id.keys() ^ set(ids)):
-        problem = (
-            "repeat an id" if len(by_id) < len(keys) else f"and the decisions differ in {cells.listed(sorted(odd))}"
-        )
-        raise ValueError(f"the outcomes' ids {problem}; pass one outcome for each decision")
-    return [by_id[id] for id in ids]
-
-
-def _key(decision: Any) -> tuple[str, int]:
-    return (decision._tag, decision._number) if isinstance(decision, Decision) else parse_id(decision)
+def _one_for_each[T: (np.ndarray, list[str])](column: T, count: int, what: str) -> T:
+    if len(column) != count:
+        raise ValueError(f"got {len(column)} {what} for {count} rows; pass one for each row")
+    return column

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bayesbandits.agent.decision import Source
+from bayesbandits.data.records import Label
 
 # A decision is open while it is pending or held. A held outcome is learned when the decision's window closes.
 STATUSES = ("pending", "held", "learned", "expired", "defaulted", "failed")
@@ -14,7 +16,7 @@ PENDING, HELD, LEARNED, EXPIRED, DEFAULTED, FAILED = range(len(STATUSES))
 Columns = dict[str, np.ndarray]
 
 # Each column's type, and what it holds until it is written.
-_COLUMNS: dict[str, tuple[type, Any]] = {
+_COLUMNS: dict[str, tuple[type, float | None]] = {
     "number": (np.int64, 0),
     "tag": (object, None),
     "time": (float, 0),
@@ -22,13 +24,27 @@ _COLUMNS: dict[str, tuple[type, Any]] = {
     "arm": (object, None),
     "position": (np.int64, 0),
     "available": (object, None),
-    "context": (float, 0),  # of the arm that was played
-    "shown": (object, None),  # every arm's context, if they differ and the planner will want them back
+    "context": (float, 0),  # of the arm that was chosen
+    "arm_contexts": (object, None),  # every arm's context, if each had its own
+    "played": (object, None),  # the arm that was played instead, if the decision was overridden
     "status": (np.int8, PENDING),
-    "outcome": (float, np.nan),
+    "outcomes": (float, np.nan),
     "propensity": (float, np.nan),
     "source": (object, None),  # of a propensity that is not known yet
 }
+_MOST_ARM_CONTEXT_BYTES = 2**28
+
+
+def taken(columns: Columns, rows: np.ndarray | slice) -> Columns:
+    """Some rows of these columns."""
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def joined(opened: Columns, closed: Columns) -> Columns:
+    """Open and closed decisions, in the order of their numbers. A closed one needs no position."""
+    closed = {"position": np.zeros_like(closed["number"])} | closed
+    columns = {name: np.concatenate([column, closed[name]]) for name, column in opened.items()}
+    return taken(columns, np.argsort(columns["number"], kind="stable"))
 
 
 class Ledger:
@@ -42,19 +58,18 @@ class Ledger:
     position: np.ndarray
     available: np.ndarray
     context: np.ndarray
-    shown: np.ndarray
+    arm_contexts: np.ndarray
+    played: np.ndarray
     status: np.ndarray
-    outcome: np.ndarray
+    outcomes: np.ndarray
     propensity: np.ndarray
     source: np.ndarray
 
-    def __init__(self, width: int, keep: int, made: int = 0) -> None:
-        self.width, self.keep, self.made = width, keep, made
+    def __init__(self, width: int, outcomes: int, keep: int, made: int = 0) -> None:
+        self.keep, self.made, self._widths = keep, made, {"context": (width,), "outcomes": (outcomes,)}
         self.size = 0
         # No row before this one is open past its deadline.
         self._front = 0
-        # For an agent on a file: the numbers of the decisions that the current call has changed.
-        self.changed: set[int] | None = None
         vars(self).update(self._blank(0))
 
     def add(
@@ -62,9 +77,9 @@ class Ledger:
         tag: str,
         time: float,
         round: int,
-        arm: Any,
+        arm: Label,
         position: int,
-        available: Any,
+        available: tuple[Label, ...] | None,
         context: np.ndarray,
         source: Source | None,
     ) -> int:
@@ -75,8 +90,6 @@ class Ledger:
         self.number[row], self.tag[row], self.time[row], self.round[row] = self.made, tag, time, round
         self.arm[row], self.position[row], self.available[row] = arm, position, available
         self.context[row], self.source[row] = context, source
-        if self.changed is not None:
-            self.changed.add(self.made)
         self.size, self.made = row + 1, self.made + 1
         return row
 
@@ -87,16 +100,7 @@ class Ledger:
             self._make_room(count)
         for name, values in columns.items():
             getattr(self, name)[self.size : self.size + count] = values
-        if self.changed is not None:
-            self.changed.update(columns["number"].tolist())
         self.size, self.made = self.size + count, max(self.made, int(columns["number"].max(initial=-1)) + 1)
-
-    def merge(self, columns: Columns) -> None:
-        """Take over what another process has recorded."""
-        rows, new = self.find_many(columns["number"], columns["tag"]), columns["number"] >= self.made
-        for name in ("status", "outcome", "time"):
-            getattr(self, name)[rows[rows >= 0]] = columns[name][rows >= 0]
-        self.extend({name: values[new] for name, values in columns.items()})
 
     def find(self, number: int, tag: str) -> int:
         """A decision's index, or -1."""
@@ -105,27 +109,23 @@ class Ledger:
             row = int(self.number[: self.size].searchsorted(number))
         return row if row < self.size and self.number.item(row) == number and self.tag[row] == tag else -1
 
-    def find_many(self, numbers: np.ndarray, tags: Any) -> np.ndarray:
+    def find_many(self, numbers: np.ndarray, tags: np.ndarray | str) -> np.ndarray:
         """`find` for many."""
         if not self.size:
             return np.full(len(numbers), -1)
         rows = np.minimum(self.number[: self.size].searchsorted(numbers), self.size - 1)
         return np.where((self.number[rows] == numbers) & (self.tag[rows] == tags), rows, -1)
 
-    def mark(self, rows: Any, status: Any, outcome: Any) -> None:
-        """Set the status and outcome at an index, or at an array of them."""
-        self.status[rows], self.outcome[rows] = status, outcome
-        if self.changed is not None:
-            self.changed.update(np.atleast_1d(self.number[rows]).tolist())
+    def mark(self, rows: int | np.ndarray, status: ArrayLike, outcomes: ArrayLike) -> None:
+        """Set the status and outcomes at an index, or at an array of them."""
+        self.status[rows], self.outcomes[rows] = status, outcomes
 
     def redate(self, since: float, to: float) -> None:
         """Correct the time of the decisions that a wrong clock has dated `since` or later."""
         rows = np.flatnonzero(self.time[: self.size] >= since)
         self.time[rows] = to
-        if self.changed is not None:
-            self.changed.update(self.number[rows].tolist())
 
-    def take_back(self, number: int, tag: str, status: int) -> None:
+    def take_back(self, tag: str, number: int, status: int) -> None:
         """Drop an outcome that could not be learned."""
         if (row := self.find(number, tag)) >= 0:
             self.mark(row, status, np.nan)
@@ -144,9 +144,19 @@ class Ledger:
         """The indices of the decisions that may still be learned from."""
         return np.flatnonzero(self.status[: self.size] <= HELD)
 
+    def closed_rows(self) -> np.ndarray:
+        """The indices of the closed decisions among the latest `keep`, or of fewer if they hold every arm's context."""
+        rows = np.flatnonzero((self.status[: self.size] > HELD) & (self.number[: self.size] >= self.made - self.keep))
+        sizes = [0 if shown is None else shown.contexts.nbytes for shown in self.arm_contexts[rows].tolist()]
+        return rows[np.cumsum(sizes[::-1])[::-1] <= _MOST_ARM_CONTEXT_BYTES]
+
     def kept_rows(self) -> np.ndarray:
-        """The indices of the open decisions and of the latest `keep`."""
-        return np.flatnonzero((self.status[: self.size] <= HELD) | (self.number[: self.size] >= self.made - self.keep))
+        """The indices of the open decisions, and of the closed ones that are kept."""
+        return np.sort(np.concatenate([self.open_rows(), self.closed_rows()]))
+
+    def made_from(self, number: int) -> np.ndarray:
+        """The indices of the decisions from this number on."""
+        return np.arange(self.number[: self.size].searchsorted(number), self.size)
 
     def columns(self, rows: np.ndarray) -> Columns:
         """These rows, with their propensities worked out."""
@@ -160,14 +170,12 @@ class Ledger:
     def _blank(self, capacity: int) -> Columns:
         columns: Columns = {}
         for name, (dtype, blank) in _COLUMNS.items():
-            shape = (capacity, self.width) if name == "context" else capacity
+            shape = (capacity, *self._widths.get(name, ()))
             columns[name] = np.full(shape, blank, dtype) if blank != 0 else np.zeros(shape, dtype)
         return columns
 
     def _make_room(self, count: int) -> None:
         rows = self.kept_rows()
-        if self.changed:
-            rows = np.union1d(rows, np.flatnonzero(np.isin(self.number[: self.size], list(self.changed))))
         grown = self._blank(len(rows) + max(count, len(rows) // 2, 256))
         for name, column in grown.items():
             column[: len(rows)] = getattr(self, name)[rows]

@@ -1,29 +1,53 @@
 """Users' own data, stored with an agent."""
 
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from bayesbandits.agent.encoding import Encoded, encode
+from bayesbandits.storage.encoding import encode
+from bayesbandits.storage.events import NotesChanged
 
 
 class Notes(dict[str, Any]):
-    """A dict that can refuse an entry which a file cannot hold, at the line that sets it."""
+    """A dict that an agent in a store writes through, and that then refuses what a store cannot hold."""
 
-    # True for an agent that lives in a file. One in memory may never be saved.
-    checked = False
+    # Called after an entry is set or deleted. An agent in memory has none, since it may never be saved.
+    store: weakref.WeakMethod | None = None
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if self.checked:
-            encode({key: value})
+        self._check({key: value})
         super().__setitem__(key, value)
+        self._changed()
 
-    def encoded(self) -> Encoded:
-        """As a file holds them. Unlike the values, which may be arrays, two of these can be compared."""
-        return encode(dict(self))
+    def __delitem__(self, key: str) -> None:
+        super().__delitem__(key)
+        self._changed()
 
-    def replace(self, entries: dict[str, Any]) -> None:
+    def __reduce__(self) -> tuple[type, tuple[dict]]:
+        return dict, (dict(self),)
+
+    def replace(self, entries: Mapping[str, Any]) -> None:
         """Hold these entries in place of all others."""
         entries = dict(entries)
-        if self.checked:
-            encode(entries)
+        self._check(entries)
         self.clear()
         self.update(entries)
+        self._changed()
+
+    def apply(self, event: NotesChanged) -> None:
+        """Take a change that is already stored."""
+        self.update(event.changed)
+        for key in event.removed:
+            self.pop(key, None)
+
+    def encoded(self) -> dict[str, bytes]:
+        """Each entry as a store holds it. Unlike the values, which may be arrays, two of these can be compared."""
+        return {key: encode((key, value)) for key, value in self.items()}
+
+    def _check(self, entries: dict[str, Any]) -> None:
+        if self.store is not None:
+            encode(entries)
+
+    def _changed(self) -> None:
+        if self.store is not None and (store := self.store()) is not None:
+            store()

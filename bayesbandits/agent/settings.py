@@ -3,13 +3,11 @@
 import dataclasses
 import datetime
 import math
-import numbers
 import secrets
-from typing import Any
 
 import numpy as np
 
-from bayesbandits.data import cells
+from bayesbandits.data.checks import finite_number, whole_number
 
 Duration = int | datetime.timedelta
 LEDGER_SIZE = 20_000
@@ -46,38 +44,17 @@ def by_clock(duration: Duration | None) -> bool:
     return isinstance(duration, datetime.timedelta)
 
 
-def whole_number(value: Any, name: str, least: int) -> int:
-    """An argument that must be an integer."""
-    if not _is_whole(value) or value < least:
-        raise ValueError(f"{name} is {value!r}; pass a whole number from {least}")
-    return int(value)
-
-
-def finite_number(value: Any, name: str) -> float:
-    """An argument that must be one finite number."""
-    try:
-        number = float(value if cells.is_cell(value) else np.asarray(value).item())
-    except TypeError, ValueError, OverflowError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise ValueError(f"{name} is {value!r:.80}; pass one finite number")
-    return number
-
-
-def stream(seed: Any) -> int:
+def stream(seed: object) -> int:
     """The 63 bits that name a random stream; fresh ones without a seed."""
     return secrets.randbits(63) if seed is None else whole_number(seed, "seed", least=0) % 2**63
 
 
-def _is_whole(value: Any) -> bool:
-    return isinstance(cells.plain(value), numbers.Integral) and not isinstance(cells.plain(value), bool)
-
-
-def _duration(name: str, value: Any) -> Duration | None:
+def _duration(name: str, value: object) -> Duration | None:
     if isinstance(value, np.timedelta64):
         value = value.astype("timedelta64[us]").item()
     if isinstance(value, datetime.timedelta) and value.total_seconds() > 0:
         return datetime.timedelta(seconds=value.total_seconds())
-    if value is not None and not (_is_whole(value) and value >= 1):
-        raise ValueError(f"{name} is {value!r}; pass a whole number of rounds from 1, or a positive datetime.timedelta")
-    return value if value is None else int(value)
+    try:
+        return None if value is None else whole_number(value, name)
+    except ValueError as error:
+        raise ValueError(f"{error} for rounds, or a positive datetime.timedelta") from None

@@ -6,7 +6,9 @@ import datetime
 import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from bayesbandits.data.times import MOST_SECONDS
 
 type Clock = Callable[[], float | datetime.datetime]
 
@@ -14,11 +16,11 @@ type Clock = Callable[[], float | datetime.datetime]
 _JUMP_SECONDS, _CONFIRMING_READINGS = 60.0, 32
 
 
-def seconds(reading: Any) -> float:
+def seconds(reading: object) -> float:
     """A clock's reading, as seconds since 1970."""
     if isinstance(reading, datetime.datetime):
         return reading.timestamp()
-    if not (isinstance(reading, numbers.Real) and abs(float(reading)) < 1e11):
+    if not (isinstance(reading, numbers.Real) and abs(float(reading)) < MOST_SECONDS):
         raise ValueError(f"the clock gave {reading!r:.60}; have it return seconds since 1970, or a datetime")
     return float(reading)
 
@@ -90,11 +92,6 @@ class Timeline:
         """Believe the present time."""
         self.sure, self.doubted = self.now, None
         self.before_longest = self.before_longest if self.longest_jump else math.inf
-
-    def to_data(self) -> dict[str, float | None]:
-        """The fields other than `now`, in a form that stays the same while the clock runs steadily."""
-        data = {name: value for name, value in vars(self).items() if name not in ("now", "sure")}
-        return data | ({"sure": self.sure} if self.sure < self.now else {})
 
     def _goes_back(self, reading: float) -> bool:
         """Take a reading that is well before `now`."""

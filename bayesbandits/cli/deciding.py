@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesbandits.agent.agent import Agent
-from bayesbandits.agent.refusals import RefusedOutcome
+from bayesbandits.agent.decision import RefusedOutcome
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
 from bayesbandits.data import BadCell

@@ -18,7 +18,7 @@ from bayesbandits.cli import fitting, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
 from bayesbandits.data import BadCell, cells
 from bayesbandits.data.labels import NOWHERE, Lookup, listed_in, loosely
-from bayesbandits.evaluation.ledger import CLOSED, has_ledger_columns
+from bayesbandits.data.ledger import CLOSED, has_ledger_columns
 from bayesbandits.evaluation.logged import checked_propensities
 from bayesbandits.logs.chunks import Chunk, Part
 from bayesbandits.logs.reader import Log
@@ -72,7 +72,7 @@ def evaluate(
     names = {"arm": log.arm, "outcome": log.outcome, "propensity": propensity, "available": available or ""}
     with inputs.located(chunks, rows, **names):
         propensities = checked_propensities(inputs.joined([chunk.numbers(propensity) for chunk in chunks]))
-        payoffs = agent.model.arms.table[agent.model.arms.locate(arms)[0], 1]
+        payoffs = agent.model.arms.table.payoff[agent.model.arms.locate(arms)[0]]
         rewards = (
             inputs.joined([chunk.numbers(columns.reward) for chunk in chunks]) if columns.reward else outcomes * payoffs
         )

@@ -14,7 +14,6 @@ from bayesbandits.data.titles import entry_order
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.learning import learn_from_log
 from bayesbandits.logs.reader import Log
-from bayesbandits.models.analysis import limits
 
 
 def fit(
@@ -40,8 +39,7 @@ def fit(
             agent = stack.enter_context(states.opened(state, declared, may_switch=True))
             count = learn_from_log(agent, for_agent(log, agent))
         else:
-            with limits.storable():
-                agent = new_agent(log, declared)
+            agent = new_agent(log, declared)
             count = learn_from_log(agent, log)
             try:
                 agent.save(state, overwrite=overwrite)
@@ -86,11 +84,11 @@ def for_agent(log: Log, agent: Agent) -> Log:
 
 def described(agent: Agent, planner: Any = None) -> list[str]:
     """A line each for the arms, the payoffs, the context and the planner."""
-    model, live = agent.model, [at for at, label in enumerate(agent.model.arms.labels) if label is not None]
+    model, live = agent.model, agent.model.arms.live.positions
     levels = [column.levels for column in model.schema.columns] or [None] * model.schema.width
     kinds = ["number" if known is None else output.counted(len(known), "level") for known in levels]
     context = ", ".join(f"{name} ({kind})" for name, kind in zip(states.context_names(agent), kinds, strict=True))
-    payoffs = [f"Payoffs: {cells.listed(model.arms.table[live, 1].tolist())}"] if model.arms.has_payoff else []
+    payoffs = [f"Payoffs: {cells.listed(model.arms.table.payoff[live].tolist())}"] if model.arms.has_payoff else []
     return [
         f"Arms: {cells.listed(agent.arms)}",
         *payoffs,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bayesbandits.agent import storage
+from bayesbandits.agent import saving
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import declaring
 from bayesbandits.cli.settings import Declared
@@ -64,7 +64,7 @@ def _passed_again(path: Path, declared: Declared) -> tuple[Any, Any]:
         raise ValueError(f"there is no agent's file {path}; make one with `bayesbandits fit`")
     if declared.arms or declared.payoff:
         raise ValueError(f"the agent in {path} has its own arms; leave --arms and --payoff out")
-    notes = storage.read_notes(path).get(_KEY, {})
+    notes = saving.read_notes(path).get(_KEY, {})
     for option, spec in (("model", declared.model), ("planner", declared.planner)):
         # The stored name is only shown: running it would let a file choose what code runs.
         if option in notes and spec is None:

@@ -9,7 +9,8 @@ from scipy.special import stdtrit
 
 from bayesbandits.data.keyed import columns_in_arm_order
 from bayesbandits.data.labels import NOWHERE, listed_in
-from bayesbandits.evaluation.ledger import closed_rows, is_ledger
+from bayesbandits.data.ledger import is_ledger
+from bayesbandits.evaluation.ledger import closed_rows
 from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
 
@@ -66,7 +67,7 @@ def evaluate(
     if is_ledger(contexts) or (arms is None and propensities is None):
         model = policy.model if isinstance(policy, Chooser) else None
         given = {"arm": arms, "propensity": propensities, "available": available}
-        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, given, model and model.schema)
+        contexts, arms, rewards, propensities, available = closed_rows(contexts, rewards, given, model)
         if model is not None and given["available"] is None:
             lookup = model.arms.lookup
             offers = dict.fromkeys(each if isinstance(each, str) else tuple(each) for each in available)

@@ -1,16 +1,21 @@
 """An agent's ledger as the arguments of `evaluate`."""
 
-from collections.abc import Iterable
+import ast
+import contextlib
+import json
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayesbandits.data import Schema, cells
-
-_COLUMNS = ("id", "time", "arm", "propensity", "status", "outcome", "available")
-# Among the other decisions, the clicks have come and their absence has not.
-CLOSED = ("learned", "defaulted")
+from bayesbandits.data import BadCell, Schema, cells
+from bayesbandits.data.labels import NOWHERE, Lookup
+from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, is_ledger, ledger_contexts
+from bayesbandits.data.records import Label
+from bayesbandits.models.base import BaseModel
 
 
 class Closed(NamedTuple):
@@ -23,18 +28,7 @@ class Closed(NamedTuple):
     available: Any
 
 
-def has_ledger_columns(header: Iterable[Any]) -> bool:
-    """Whether a table with these columns is an agent's ledger."""
-    return {"id", "propensity", "status", "available"} <= set(header)
-
-
-def is_ledger(table: Any) -> bool:
-    """Whether this is what `Agent.decisions` returned, perhaps with rows left out or columns added."""
-    frame = cells.as_frame(table)
-    return frame is not None and set(_COLUMNS) <= set(frame.columns)
-
-
-def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], schema: Schema | None) -> Closed:
+def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], model: BaseModel | None) -> Closed:
     """The rows whose window has closed. What is `given` by a column's name, unless None, stands in for that column."""
     if not is_ledger(ledger):
         raise ValueError("arms and propensities are missing; pass them, or pass `agent.decisions()` as the log")
@@ -42,6 +36,16 @@ def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], schema: Schema
     if np.shape(rewards) != (len(ledger),):
         raise ValueError('pass what each row of the ledger earned, such as rewards=ledger["outcome"]')
     kept = ledger["status"].isin(CLOSED).to_numpy()
+    schema, labels = (None, ()) if model is None else (model.schema, model.arms.live.labels)
+    if (
+        CHOSEN in ledger
+        and given["propensity"] is None
+        and (overridden := kept & ledger["propensity"].isna().to_numpy()).any()
+    ):
+        warnings.warn(
+            f"left out {overridden.sum():,} decisions that were overridden, as they have no propensity", stacklevel=3
+        )
+        kept = kept & ~overridden
     if not kept.any():
         raise ValueError("no decision in this ledger has been learned yet; wait for outcomes, or for windows to close")
 
@@ -58,11 +62,46 @@ def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], schema: Schema
             else [cell for cell, keep in zip(column, kept, strict=True) if keep]
         )
 
-    contexts = ledger[kept].drop(columns=list(_COLUMNS)).rename(columns={f"context_{name}": name for name in _COLUMNS})
-    if schema is not None and not schema.columns:
-        # A vector's entries are x0, x1 and so on, which tells them from columns that were added.
-        contexts = contexts[list(schema.names)] if set(schema.names) <= set(contexts) else contexts
+    contexts: object = ledger_contexts(ledger[kept], schema)
+    if schema is not None and schema.width and ARM_CONTEXTS in ledger:
+        contexts = with_arm_contexts(ledger[ARM_CONTEXTS][kept], schema.encode_many(contexts), schema, labels)
     arms, propensities, available = (closed(name, given[name]) for name in ("arm", "propensity", "available"))
-    return Closed(
-        None if contexts.columns.empty else contexts, arms, closed("rewards", rewards), propensities, available
-    )
+    return Closed(contexts, arms, closed("rewards", rewards), propensities, available)
+
+
+class EncodedContexts(NamedTuple):
+    """Each live arm's context in each row, and that of the arm which was played, already encoded for the policy."""
+
+    live: np.ndarray
+    played: np.ndarray
+
+
+def with_arm_contexts(
+    column: Iterable[object], played: np.ndarray, schema: Schema, labels: Sequence[Label]
+) -> EncodedContexts:
+    """Contexts from a ledger's `arm_contexts`. An arm without one there has the row's `played` context."""
+    live = np.repeat(played[:, None], len(labels), 1)
+    places, given, arms = [], [], Lookup(labels)
+    for row, cell in enumerate(column):
+        for label, context in _mapping(cell, row).items():
+            if (at := arms.find_spelled(label)) != NOWHERE:
+                places.append((row, at))
+                given.append(context)
+    if places:
+        live[*np.transpose(places)] = schema.encode_many(given)
+    return EncodedContexts(live, played)
+
+
+def _mapping(cell: object, row: int) -> Mapping:
+    """A cell of `arm_contexts`, which a CSV file holds as JSON, or as Python writes a dict."""
+    if isinstance(cell, str) and cell.strip():
+        for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"(?<=: )nan(?=[,}])", "None", text))):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                cell = parse(cell)
+                break
+    if isinstance(cell, Mapping):
+        # Parquet gives every row all the keys.
+        return {label: context for label, context in cell.items() if context is not None}
+    if cells.is_cell(cell) and cells.is_empty(cell):
+        return {}
+    raise BadCell(row, ARM_CONTEXTS, f"{cell!r:.60} is not a mapping from each arm to its context; correct that row")

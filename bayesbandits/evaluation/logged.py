@@ -10,6 +10,7 @@ from bayesbandits.data import BadCell, Column, Schema, cells
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.keyed import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
 from bayesbandits.data.labels import NOWHERE, listed_in
+from bayesbandits.evaluation.ledger import EncodedContexts
 
 _MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
 _RUN = 100
@@ -60,7 +61,7 @@ def logged(
     if is_agent:
         if labels is not None:
             raise ValueError("an agent has its own labels; leave `labels` out")
-        live = [label for label in policy.model.arms.labels if label is not None]
+        live = policy.model.arms.live.labels
         known, schema = Arms.of([*live, *retired]), policy.model.schema
         if count * len(known) > _MAX_NUMBERS:
             raise ValueError(f"{count:,} rows of {len(known):,} arms would not fit in memory; evaluate on a sample")
@@ -69,9 +70,16 @@ def logged(
         schema = _schema_of(contexts)
     arm, _ = known.locate(arms)
     offered = _offered(available, known, arm)
-    encoded = schema.encode_many(contexts, known.labels, rows=count)
+    if isinstance(contexts, EncodedContexts):
+        # A retired arm matters only in the rows where it was played.
+        encoded = np.concatenate([contexts.live, np.repeat(contexts.played[:, None], len(retired), 1)], 1)
+    else:
+        encoded = schema.encode_many(contexts, known.live, rows=count)
     if is_agent:
-        chances = np.pad(_agent_policy(policy, encoded, offered[:, : len(live)]), [(0, 0), (0, len(retired))])
+        chances = np.pad(
+            _agent_policy(policy, encoded[:, : len(live)] if encoded.ndim == 3 else encoded, offered[:, : len(live)]),
+            [(0, 0), (0, len(retired))],
+        )
     for row in np.flatnonzero((chances * ~offered).sum(1) > 1e-6)[:1]:
         raise BadCell(int(row), "policy", "it may play an arm that was not available; give that arm probability 0")
     seen = is_agent and _was_learned(policy, known, encoded, arm, reward)
@@ -203,7 +211,7 @@ def _was_learned(agent: Chooser, known: Arms, encoded: np.ndarray, arm: np.ndarr
     labels = agent.model.arms.labels
     places = {label: place for place, label in enumerate(labels)}
     position = np.array([places.get(label, -1) for label in known.labels])[arm]
-    held = np.where(np.array([label is None for label in labels])[learned.arm], -1, learned.arm)
+    held = np.where(agent.model.arms.live.mask[learned.arm], learned.arm, -1)
     here = _keys(np.column_stack([played, position, reward != 0]))
     there = _keys(np.column_stack([learned.context, held, learned.outcome != 0]))
     length = min(_RUN, len(here), len(there))

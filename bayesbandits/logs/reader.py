@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from bayesbandits.data import Schema, cells
+from bayesbandits.data.ledger import has_ledger_columns
 from bayesbandits.data.records import Rows
 from bayesbandits.data.titles import entry_order
-from bayesbandits.evaluation.ledger import has_ledger_columns
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.sources import Source
 from bayesbandits.logs.spelling import Spelling

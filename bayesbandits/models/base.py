@@ -19,6 +19,9 @@ from bayesbandits.inference.history import History
 # and the fingerprint covered five arms.
 FIRST_EDITION, EDITION = 1, 2
 
+# A built-in model's name in `bb.models`, and its settings other than the arms and the context.
+type Recipe = tuple[str, dict[str, str | float | None]]
+
 
 class BaseModel(abc.ABC):
     """The part that a NumPyro model and a neural one have in common."""
@@ -27,8 +30,9 @@ class BaseModel(abc.ABC):
     schema: Schema
     # The names of what is observed of a decision.
     outcomes: tuple[str, ...] = ("y",)
-    # For a built-in model: its name in `bb.models` and its other settings, as plain data that can be stored.
-    recipe: tuple[str, dict[str, Any]] | None = None
+    # For a built-in model only.
+    recipe: Recipe | None = None
+    given_settings: frozenset[str] = frozenset()
     # Whether logged rows may hold numbers that are not on the list of arms.
     any_number: bool = False
     # Whether the prior treats all positions alike, so that an agent may keep spare ones and reuse them.
@@ -75,7 +79,7 @@ class BaseModel(abc.ABC):
                     stacklevel=2,
                 )
 
-    def _empty_advice(self, name: Any) -> str:
+    def _empty_advice(self, name: object) -> str:
         return f"give them an effect in the model's function, which can read context.empty[{name!r}]"
 
     @abc.abstractmethod
@@ -90,7 +94,7 @@ class BaseModel(abc.ABC):
     def fingerprint(self) -> dict[str, Any]:
         """Plain data that tell this model from another, under any JAX version; compare numbers with a tolerance."""
 
-    def rows(self, contexts: Any, arms: Sequence[Any], outcomes: Any, current: Arms | None = None) -> Rows:
+    def rows(self, contexts: object, arms: object, outcomes: object, current: Arms | None = None) -> Rows:
         """Check logged rows and encode them, looking their labels up in `current` or else in the model's arms."""
         current = self.arms if current is None else current
         position, value = current.locate(arms, any_number=self.any_number)
@@ -108,7 +112,7 @@ class BaseModel(abc.ABC):
         return rows
 
 
-def _outcome_column(outcomes: Any) -> np.ndarray:
+def _outcome_column(outcomes: object) -> np.ndarray:
     column = np.asarray(outcomes)
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]

@@ -21,6 +21,7 @@ from bayesbandits.data.records import Rows
 from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION
 from bayesbandits.models.model import Model
+from bayesbandits.models.recipes import notes_given_settings
 
 # Default prior sds of an intercept and of a slope: on the link scale, or in noise sds for the linear model.
 _DEFAULT_SDS = {"logistic": (3.0, 1.0), "poisson": (5.0, 1.0), "linear": (30.0, 3.0)}
@@ -157,6 +158,7 @@ def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff:
     return BuiltIn(Regression(family, schema, **settings), arms, schema, (family, settings))
 
 
+@notes_given_settings
 def linear(
     arms: Any,
     context: Any = None,
@@ -187,6 +189,7 @@ def linear(
     return _regression("linear", arms, context, arm_features, payoff, **settings)
 
 
+@notes_given_settings
 def logistic(
     arms: Any,
     context: Any = None,
@@ -213,6 +216,7 @@ def logistic(
     )
 
 
+@notes_given_settings
 def poisson(
     arms: Any,
     context: Any = None,

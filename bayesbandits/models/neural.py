@@ -19,6 +19,7 @@ from bayesbandits.inference.neural.base import NeuralInference
 from bayesbandits.inference.neural.full import GaussNewton
 from bayesbandits.inference.neural.last_layer import WIDTH, ReplayedAdam
 from bayesbandits.models.base import EDITION, FIRST_EDITION, BaseModel
+from bayesbandits.models.recipes import notes_given_settings
 from bayesbandits.numerics import in_float64
 
 # The most that the weights with their optimiser, the covariance, or the replay may each take.
@@ -30,6 +31,7 @@ _DEFAULTS = {
 }
 
 
+@notes_given_settings
 @in_float64
 def neural(
     arms: Any,

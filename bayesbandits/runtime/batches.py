@@ -3,19 +3,19 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from bayesbandits import step
-from bayesbandits.numerics import in_float64
+from bayesbandits.data.records import Status
+from bayesbandits.numerics import in_float64, same_types
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation
 from bayesbandits.planners.thompson import Thompson
 from bayesbandits.planners.ucb import UCB
-from bayesbandits.runtime.programs import advances, decision_key, same_types
+from bayesbandits.runtime.programs import advances, decision_key
 
 _SMALL_CHUNK, _LARGE_CHUNK = 32, 512
 _NUMBERS_PER_CHUNK = 2**21
@@ -24,50 +24,53 @@ _WORTH_SCREENING, _LEAST_SETTLED = 2**29, 0.4
 # The scores that move one way with an arm's own spread, so that bounds on that are bounds on them.
 _MONOTONE = (UCB.scores, Thompson.scores)
 
-_bracket = in_float64(jax.jit(lambda belief, fine: belief.bracket(fine), static_argnums=1))
+_spread_bounds = in_float64(jax.jit(lambda belief, fine: belief.spread_bounds(fine), static_argnums=1))
 
 # From the planner, one row's situation, the seed and that row's own values, to a result and the planner's next state.
-_Task = Callable[..., tuple[Any, Any]]
+_Task = Callable[..., tuple[Array, PyTree]]
 
 
-def _choose(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
-    return step.act(planner, situation, decision_key(seed, number))
+def _choose(
+    planner: Planner, situation: Situation, seed: Array, number: Array, arm: Array | int = -1
+) -> tuple[Array, PyTree]:
+    info, state = step.act(planner, situation, decision_key(seed, number), arm)
+    return info.arm, state
 
 
-def _screen(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
+def _screen(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Array, PyTree]:
     """The arm that `_choose` would play, if the bounds from a pair of beliefs leave only one; else `NO_ARM`."""
     key, available = step.round_keys(decision_key(seed, number))[0], situation.available
     one, other = (planner.scores(situation._replace(belief=belief), key) for belief in situation.belief())  # type: ignore[operator]
     floor = jnp.max(jnp.where(available, jnp.minimum(one, other), -jnp.inf))
     rivals = available & ~(jnp.maximum(one, other) < floor - 1e-9 * jnp.abs(floor))
     sure = (rivals.sum() == 1) & jnp.isfinite(floor)
-    return jnp.where(sure, jnp.sum(rivals * jnp.arange(rivals.size)), step.NO_ARM), situation.state
+    return jnp.where(sure, jnp.sum(rivals * jnp.arange(rivals.size)), Status.NO_ARM), situation.state
 
 
-def _propensity(planner: Planner, situation: Situation, seed: Array, number: Array, arm: Array) -> tuple[Any, Any]:
+def _propensity(planner: Planner, situation: Situation, seed: Array, number: Array, arm: Array) -> tuple[Array, PyTree]:
     return step.propensity(planner, situation, arm, decision_key(seed, number)), planner.advance(situation, arm)
 
 
-def _probabilities(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Any, Any]:
+def _probabilities(planner: Planner, situation: Situation, seed: Array, number: Array) -> tuple[Array, PyTree]:
     return step.probabilities(planner, situation, decision_key(seed, number)), situation.state
 
 
-def _observe(planner: Planner, situation: Situation, seed: Array, arm: Array, outcome: Array) -> tuple[Any, Any]:
+def _observe(planner: Planner, situation: Situation, seed: Array, arm: Array, outcome: Array) -> tuple[Array, PyTree]:
     return arm, planner.observe(situation, arm, outcome)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _chunk(
-    task: _Task, planner: Planner, in_turn: bool, shared: Situation, seed: Array, rows: Any, count: Array
-) -> Any:
-    def one(row: Any, state: Any) -> tuple[Any, Any]:
+    task: _Task, planner: Planner, in_turn: bool, shared: Situation, seed: Array, rows: list[Array], count: Array
+) -> tuple[Array, PyTree]:
+    def one(row: list[Array], state: PyTree) -> tuple[Array, PyTree]:
         context, available, *values = row
         return task(planner, shared._replace(context=context, available=available, state=state), seed, *values)
 
     if not in_turn:
         return jax.vmap(lambda row: one(row, shared.state)[0])(rows), shared.state
 
-    def turn(index: Array, carry: Any) -> Any:
+    def turn(index: Array, carry: tuple[Array, PyTree]) -> tuple[Array, PyTree]:
         result, state = one([part[index] for part in rows], carry[1])
         return same_types((carry[0].at[index].set(result.astype(float)), state), carry)
 
@@ -77,9 +80,9 @@ def _chunk(
 @in_float64
 def _over_rows(
     task: _Task, planner: Planner, situation: Situation, seed: int, *values: np.ndarray, in_turn: bool, draws: int = 1
-) -> tuple[np.ndarray, Any]:
+) -> tuple[np.ndarray, PyTree]:
     """Run a task on each row of a situation whose `context` and `available` have a leading axis of rows."""
-    columns: tuple[Any, ...] = (situation.context, situation.available, *values)
+    columns = (situation.context, situation.available, *values)
     count, arms = situation.available.shape
     fitting = max(1, _NUMBERS_PER_CHUNK // (arms * max(draws, situation.context.shape[-1] + 8)))
     size = min(_LARGE_CHUNK if in_turn or count > 4 * _SMALL_CHUNK else _SMALL_CHUNK, 1 << fitting.bit_length() - 1)
@@ -97,16 +100,22 @@ def _draws(planner: Planner) -> int:
     return PROPENSITY_DRAWS if planner.randomised else 1
 
 
-def choose(planner: Planner, situation: Situation, seed: int, first: int) -> tuple[np.ndarray, Any]:
-    """The arms that single decisions numbered from `first` would choose, and the planner's state after them."""
+def choose(
+    planner: Planner, situation: Situation, seed: int, first: int, known_arms: np.ndarray | None = None
+) -> tuple[np.ndarray, PyTree]:
+    """The arms that single decisions numbered from `first` would choose, and the planner's state after them.
+
+    With `known_arms`, a planner that has a state only follows those decisions.
+    """
     numbers = first + np.arange(len(situation.context))
     if advances(planner):
-        arms, state = _over_rows(_choose, planner, situation, seed, numbers, in_turn=True)
+        known = np.full(len(numbers), -1) if known_arms is None else known_arms
+        arms, state = _over_rows(_choose, planner, situation, seed, numbers, known, in_turn=True)
         return arms.astype(int), state
-    arms, left = np.full(len(numbers), step.NO_ARM), situation
+    arms, left = np.full(len(numbers), int(Status.NO_ARM)), situation
     for fine in (False, True):
         if (found := _screened(planner, left, seed, numbers, fine)) is not None:
-            arms[numbers - first], unsettled = found, found == step.NO_ARM
+            arms[numbers - first], unsettled = found, found == Status.NO_ARM
             left, numbers = _part(left, unsettled), numbers[unsettled]
     if len(numbers):
         arms[numbers - first] = _over_rows(_choose, planner, left, seed, numbers, in_turn=False)[0]
@@ -117,17 +126,17 @@ def _screened(planner: Planner, situation: Situation, seed: int, numbers: np.nda
     """The arms that bounds on the spread are enough to find, or None if trying would not pay."""
     contexts, arms = situation.context, situation.belief.n_arms
     large = contexts.ndim == 2 and contexts.size * contexts.shape[1] * arms >= _WORTH_SCREENING
-    bracket = _bracket(situation.belief, fine) if large and type(planner).scores in _MONOTONE else None
-    if bracket is None:
+    pair = _spread_bounds(situation.belief, fine) if large and type(planner).scores in _MONOTONE else None
+    if pair is None:
         return None
-    bounds, sample = situation._replace(belief=bracket), slice(_LARGE_CHUNK)
+    bounds, sample = situation._replace(belief=pair), slice(_LARGE_CHUNK)
     trial, _ = _over_rows(_screen, planner, _part(bounds, sample), seed, numbers[sample], in_turn=False)
-    if np.mean(trial != step.NO_ARM) < _LEAST_SETTLED:
+    if np.mean(trial != Status.NO_ARM) < _LEAST_SETTLED:
         return None
     return _over_rows(_screen, planner, bounds, seed, numbers, in_turn=False)[0]
 
 
-def _part(situation: Situation, rows: Any) -> Situation:
+def _part(situation: Situation, rows: np.ndarray | slice) -> Situation:
     return situation._replace(context=situation.context[rows], available=situation.available[rows])
 
 
@@ -137,7 +146,7 @@ def probabilities(planner: Planner, situation: Situation) -> np.ndarray:
     return _over_rows(_probabilities, planner, situation, 0, numbers, in_turn=False, draws=_draws(planner))[0]
 
 
-def observe(planner: Planner, situation: Situation, arms: np.ndarray, outcomes: np.ndarray) -> Any:
+def observe(planner: Planner, situation: Situation, arms: np.ndarray, outcomes: np.ndarray) -> PyTree:
     """The planner's state after these outcomes."""
     return _over_rows(_observe, planner, situation, 0, arms, outcomes, in_turn=True)[1]
 
@@ -150,7 +159,7 @@ class Batch:
         self._first, self._propensities = first, np.empty(0)
         self._lock = threading.Lock()
 
-    def keep(self, contexts: Any) -> None:
+    def keep(self, contexts: np.ndarray) -> None:
         """Read the contexts from this copy of them, since their caller may change its own."""
         if self._inputs is not None:
             planner, situation, seed, arms = self._inputs

@@ -3,126 +3,148 @@
 import collections
 import struct
 import weakref
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
-from bayesbandits import step
-from bayesbandits.agent import batches
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Request, Rows, Status
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner, Situation
-from bayesbandits.runtime.packing import Layout, place
-from bayesbandits.runtime.programs import LESSON, QUESTION, UNHEALTHY, Round, mask_bits, programs_for
-from bayesbandits.runtime.recording import Packed, Tape
+from bayesbandits.runtime import batches
+from bayesbandits.runtime.packing import Packed, Packing, place
+from bayesbandits.runtime.programs import CHOICE, Program, Sizes, mask_bits, programs_for, row_header
+from bayesbandits.runtime.recording import FAILURES, Recording
 
 # An unread propensity may hold on to this much memory. Once the excess of all passes the budget, the oldest are
-# computed. A tape is long enough for its copy of the state to fit the allowance, within limits that bound a replay.
+# computed. A recording is long enough for its copy of the state to fit the allowance, within limits that bound a replay.
 _ALLOWANCE, _BUDGET = 2048, 2**28
-_SHORTEST_TAPE, _LONGEST_TAPE = 256, 8192
+_SHORTEST_RECORDING, _LONGEST_RECORDING = 256, 8192
 
-_NO_LESSON, _NO_QUESTION = bytes(LESSON.size), bytes(QUESTION.size)
+_NO_CHOICE = bytes(CHOICE.size)
 
 
-class Engine:
-    """Runs compiled code on one agent's state. Arms are positions here, and nothing is checked."""
+class Feedback(NamedTuple):
+    """A single row, with the request that its decision answered."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
-        self.tape: Tape | None = None
-        self._unpacked: tuple[Belief, Any] | None = None
+    request: Request
+    row: Rows
+    decision: tuple[str, int]  # the caller's name for it
+
+
+class LiveState:
+    """Runs compiled code on one agent's belief and planner state. Arms are positions here, and nothing is checked."""
+
+    def __init__(self, width: int, outcomes: int) -> None:
+        self.width, self._outcomes, self._row_header = width, outcomes, row_header(outcomes)
+        self.recording: Recording | None = None
+        self._unpacked: tuple[Belief, PyTree] | None = None
         self._unread: collections.deque[tuple[weakref.ref, int]] = collections.deque()
         self._excess = 0
+        # Most requests bring the very same mask, so its bits are kept.
+        self._mask, self._bits = np.zeros(0, bool), b""
 
     @in_float64
-    def set_up(self, planner: Planner, plan: Any, belief: Belief, state: Any) -> None:
+    def set_up(self, planner: Planner, plan: PyTree, belief: Belief, state: PyTree) -> None:
         """Take on a planner and a belief, which may differ in shape from the last."""
-        layout, plan_layout = Layout.of((belief, state)), Layout.of(plan)
-        self._programs = programs_for(planner, layout, plan_layout, belief.n_arms, self.width)
+        packing, plan_packing = Packing.of((belief, state)), Packing.of(plan)
+        self._programs = programs_for(planner, packing, plan_packing, Sizes(belief.n_arms, self.width, self._outcomes))
         self.planner, self.plan = planner, jax.device_put(plan)
-        self._packed_plan = place(plan_layout.pack(plan, np))
-        self._nothing = bytes(8 * self.width) + mask_bits(np.zeros(belief.n_arms, bool))
-        self._tape_length = min(max(2 * layout.nbytes // _ALLOWANCE, _SHORTEST_TAPE), _LONGEST_TAPE)
+        self._packed_plan = place(plan_packing.pack(plan, np))
+        self._no_request = bytes(8 * self.width) + mask_bits(np.zeros(belief.n_arms, bool))
+        self._no_row = bytes(self._row_header.size) + self._no_request
+        self._recording_length = min(max(2 * packing.nbytes // _ALLOWANCE, _SHORTEST_RECORDING), _LONGEST_RECORDING)
         self.replace(belief, state)
 
-    def replace(self, belief: Belief, state: Any) -> None:
+    def replace(self, belief: Belief, state: PyTree) -> None:
         """Go on from another belief and state of the same shapes."""
         self._seal()
         self._unpacked = (belief, state)
 
     @in_float64
-    def current(self) -> tuple[Belief, Any]:
+    def current(self) -> tuple[Belief, PyTree]:
         """The belief and the planner's state, which later rounds leave as they are."""
         if self._unpacked is None:
-            self._unpacked = jax.device_put(self._programs.layout.unpack(self._packed()))
+            self._unpacked = jax.device_put(self._programs.packing.unpack(self._packed()))
         return self._unpacked
 
     def round(
         self,
-        lesson: Any,
-        context: np.ndarray | None = None,
-        available: bytes = b"",
+        feedback: Feedback | None,
+        request: Request | None = None,
         number: int = 0,
         seed: int = 0,
         even_if_drifted: bool = False,
+        known_arm: int = -1,
     ) -> int:
-        """Learn a `Lesson` if there is one, then choose if there is a context. Returns an arm or a status."""
-        if lesson is None:
-            past, head, tail = 1, _NO_LESSON, self._nothing
+        """Learn the feedback if there is any, then choose if there is a request. Returns an arm or a `Status`."""
+        if feedback is None:
+            past, learning = 1, self._no_row
         else:
-            past, head = lesson.shown.ndim, LESSON.pack(1, lesson.arm, lesson.outcome, lesson.weight)
-            tail = lesson.shown.tobytes() + lesson.available
-        if context is None:
-            return self._play(self._programs.rounds[past, 1], head + _NO_QUESTION + tail + self._nothing)
-        message = b"".join((head, QUESTION.pack(1 + even_if_drifted, number, seed), tail, context.tobytes(), available))
-        return self._play(self._programs.rounds[past, context.ndim], message, number)
+            (context, available), row, _ = feedback
+            header = self._row_header.pack(1, row.arm, row.weight, row.time, *row.outcomes)
+            past, learning = context.ndim, header + context.tobytes() + self._bits_of(available)
+        if request is None:
+            return self._play(self._programs.rounds[past, 1], _NO_CHOICE + learning + self._no_request)
+        header, (context, available) = CHOICE.pack(1 + even_if_drifted, number, seed, known_arm), request
+        message = b"".join((header, learning, context.tobytes(), self._bits_of(available)))
+        return self._play(self._programs.rounds[past, context.ndim], message, number if known_arm < 0 else -1)
 
     def forget(self, factor: float) -> int:
-        """Multiply the weight of all that was learned. Returns a status."""
+        """Multiply the weight of all that was learned. Returns a `Status`."""
         return self._play(self._programs.forget, struct.pack("=d", factor))
 
-    def situation(self, contexts: Any, available: Any) -> Situation:
+    def situation(self, request: Request) -> Situation:
         """What the planner would see now."""
         belief, state = self.current()
-        return Situation(belief, contexts, available, self.plan, state)
+        return Situation.of(belief, request, self.plan, state)
 
-    def choose_many(self, situation: Situation, first: int, seed: int) -> tuple[np.ndarray, batches.Batch]:
+    def choose_many(
+        self, requests: Request, first: int, seed: int, known_arms: np.ndarray | None = None
+    ) -> tuple[np.ndarray, batches.Batch]:
         """An arm for each row, and the source of their propensities. If any is `NO_ARM`, nothing has changed."""
-        arms, state = batches.choose(self.planner, situation, seed, first)
+        situation = self.situation(requests)
+        arms, state = batches.choose(self.planner, situation, seed, first, known_arms)
         batch = batches.Batch(self.planner, situation, seed, first, arms)
-        if (arms != step.NO_ARM).all():
+        if (arms != Status.NO_ARM).all():
             if self._programs.advances:
                 self.replace(situation.belief, state)
-            self._keep(batch, self._programs.layout.nbytes + situation.context.nbytes, len(arms))
+            self._keep(batch, self._programs.packing.nbytes + requests.context.nbytes, len(arms))
         return arms, batch
 
-    def _play(self, program: Round, message: bytes, number: int = -1) -> int:
-        tape = self.tape
-        if tape is None or len(tape.entries) >= self._tape_length:
-            tape = self._new_tape()
+    def _bits_of(self, mask: np.ndarray) -> bytes:
+        if mask is not self._mask:
+            self._mask, self._bits = mask, mask_bits(mask)
+        return self._bits
+
+    def _play(self, program: Program, message: bytes, number: int = -1) -> int:
+        recording = self.recording
+        if recording is None or len(recording.entries) >= self._recording_length:
+            recording = self._new_recording()
         self._unpacked = None
-        result = tape.play(program, message, number)
-        if result == step.NO_ARM or result == UNHEALTHY:
-            # Undoing a round replays its tape. A fresh one keeps a run of failures cheap.
-            self._new_tape()
+        result = recording.play(program, message, number)
+        if result in FAILURES:
+            # Undoing a round replays its recording. A fresh one keeps a run of failures cheap.
+            self._new_recording()
         return result
 
     @in_float64
     def _packed(self) -> Packed:
-        return self.tape.end() if self.tape else self._programs.layout.pack(self._unpacked, np)
+        return self.recording.end() if self.recording else self._programs.packing.pack(self._unpacked, np)
 
-    def _new_tape(self) -> Tape:
-        tape = Tape(self._programs, self._packed_plan, self._packed())
-        self._seal(tape)
-        return tape
+    def _new_recording(self) -> Recording:
+        recording = Recording(self._programs, self._packed_plan, self._packed())
+        self._seal(recording)
+        return recording
 
-    def _seal(self, successor: Tape | None = None) -> None:
-        tape, self.tape = self.tape, successor
-        if tape is not None:
-            self._keep(tape, *tape.seal())
+    def _seal(self, successor: Recording | None = None) -> None:
+        recording, self.recording = self.recording, successor
+        if recording is not None:
+            self._keep(recording, *recording.seal())
 
-    def _keep(self, source: Tape | batches.Batch, nbytes: int, decisions: int) -> None:
+    def _keep(self, source: Recording | batches.Batch, nbytes: int, decisions: int) -> None:
         """Account for the memory behind unread propensities, and free the oldest if there is too much."""
         excess = nbytes - _ALLOWANCE * decisions
         if excess <= 0:

@@ -3,51 +3,38 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable, Sequence
+from types import ModuleType
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxlib import xla_client
+from jaxtyping import Array, PyTree
+
+from bayesbandits.jax_internals import inline_cpu
+from bayesbandits.numerics import is_key, plain_leaf
 
 # A larger leaf stays an array of its own, which a compiled call can then change in place.
 _LARGEST_PACKED = 512
 
-
-@functools.cache
-def _inline_cpu() -> Any:
-    # JAX's own client hands each call to another thread, which triples the time of a live round. The setting
-    # that stops it is global and is read once, so the live round has a client of its own.
-    client: Any = xla_client.make_cpu_client(asynchronous=False)
-    return client.devices()[0]
+type Packed = Sequence[Array | np.ndarray]
 
 
-def place(arrays: Sequence[np.ndarray]) -> tuple[jax.Array, ...]:
+def place(arrays: Packed) -> tuple[jax.Array, ...]:
     """Copies of these arrays on the device that plays live rounds."""
-    return tuple(jax.device_put([np.array(array) for array in arrays], _inline_cpu()))
-
-
-def raw(leaf: Any) -> Any:
-    """A leaf as plain numbers: a random key gives its bits."""
-    return jax.random.key_data(leaf) if _key_kind(leaf) else leaf
-
-
-def like(array: Any, leaf: Any) -> Any:
-    """The inverse of `raw`, for an array that stands in for `leaf`."""
-    kind = _key_kind(leaf)
-    return jax.random.wrap_key_data(array, impl=kind) if kind else array
-
-
-def _key_kind(leaf: Any) -> Any:
-    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.random.key_impl(leaf) if is_key else None
+    return tuple(jax.device_put([np.array(array) for array in arrays], inline_cpu()))
 
 
 class _Leaf(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
-    key_kind: Any
+    key_kind: Hashable  # the implementation of a random key, or None
+
+    @classmethod
+    def of(cls, leaf: Array) -> _Leaf:
+        plain = plain_leaf(leaf)
+        return cls(np.shape(plain), jnp.result_type(plain), jax.random.key_impl(leaf) if is_key(leaf) else None)
 
     @property
     def size(self) -> int:
@@ -59,28 +46,28 @@ class _Leaf(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Packing:
     """Where a pytree's leaves lie: the small ones in one float64 vector, followed by the large ones."""
 
-    structure: Any
+    structure: jax.tree_util.PyTreeDef
     leaves: tuple[_Leaf, ...]
 
     @classmethod
-    def of(cls, tree: Any) -> Self:
-        """The layout of this tree, and of every tree with its shapes."""
+    def of(cls, tree: PyTree) -> Self:
+        """The packing of this tree, and of every tree with its shapes."""
         leaves, structure = jax.tree.flatten(tree)
-        return cls(structure, tuple(_Leaf(np.shape(raw(x)), jnp.result_type(raw(x)), _key_kind(x)) for x in leaves))
+        return cls(structure, tuple(map(_Leaf.of, leaves)))
 
     @functools.cached_property
     def nbytes(self) -> int:
         """The memory that one such tree takes."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in self.leaves)
 
-    def pack(self, tree: Any, xp: Any) -> tuple[Any, ...]:
+    def pack(self, tree: PyTree, xp: ModuleType) -> Packed:
         """The tree's arrays, made with the array module `xp`."""
         small, large = [], []
         for leaf, value in zip(self.leaves, self.structure.flatten_up_to(tree), strict=True):
-            array = xp.asarray(raw(value), leaf.dtype)
+            array = xp.asarray(plain_leaf(value), leaf.dtype)
             if not leaf.packed:
                 large.append(array)
             elif leaf.size:
@@ -88,10 +75,10 @@ class Layout:
                 small.append(array.ravel().view(float) if leaf.dtype.itemsize == 8 else array.ravel().astype(float))
         return (*([xp.concatenate(small)] if small else []), *large)
 
-    def unpack(self, arrays: Sequence[Any]) -> Any:
+    def unpack(self, arrays: Packed) -> PyTree:
         """The inverse of `pack`."""
         rest, start, values = iter(arrays), 0, []
-        vector: Any = next(rest) if any(leaf.packed and leaf.size for leaf in self.leaves) else np.empty(0)
+        vector = next(rest) if any(leaf.packed and leaf.size for leaf in self.leaves) else np.empty(0)
         for leaf in self.leaves:
             if leaf.packed:
                 part, start = vector[start : start + leaf.size], start + leaf.size

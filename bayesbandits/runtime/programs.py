@@ -1,31 +1,50 @@
-"""The compiled live round: learn the outcome that is waiting, then choose, in one call on packed arrays."""
+"""The compiled live round: learn the row that is waiting, then choose, in one call on packed arrays."""
 
 import functools
 import math
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from bayesbandits import step
-from bayesbandits.agent import kernel
-from bayesbandits.numerics import make_key
+from bayesbandits import jax_internals, step
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data.records import Request, Status
+from bayesbandits.numerics import make_key, same_types
 from bayesbandits.planners.protocol import Planner, Situation
-from bayesbandits.runtime.packing import Layout
+from bayesbandits.runtime.packing import Packed, Packing
 
-# What a round returns in place of an arm, beside `step.NO_ARM`. A drifted belief is refitted before it chooses.
-IDLE, DRIFTED, UNHEALTHY = -2, -3, -4
+# A round's inputs cross as one message of 8-byte words: this header for the choice, a header for the row, and then
+# the context and the available arms of each. It holds (whether to choose, number, seed, an arm that is already
+# known or -1). A `whether` of 2 asks for a choice even from a drifted belief.
+CHOICE = struct.Struct("=4q")
 
-# A round's inputs cross as one message: a header for the outcome, one for the choice, then each one's context
-# and available arms. The headers hold (whether, arm, outcome, weight) and (whether, number, seed),
-# where a `whether` of 2 asks for a choice even from a drifted belief.
-LESSON, QUESTION = struct.Struct("=2q2d"), struct.Struct("=3q")
+# Past this size, an array is better served by XLA's threads and matrix libraries.
+_LARGEST = 2**14
+# What needs no library at run time, unlike sorting, a general scatter, or linear algebra.
+_PLAIN = frozenset(
+    """
+    abs add add_any and argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp closed_call concatenate cond
+    convert_element_type copy cos cumsum custom_jvp_call digamma div dot_general dynamic_slice dynamic_update_slice eq
+    erf erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jit le lgamma log log1p logistic lt
+    max min mul ne neg not or pad platform_index pow random_bits random_fold_in random_seed random_split random_unwrap
+    random_wrap reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin slice split sqrt square squeeze stack
+    stop_gradient sub tanh tile transpose unstack while xor
+    """.split()  # noqa: SIM905
+)
 
-Program = Callable[..., tuple[tuple[Array, ...], Array]]
+type Function = Callable[[Packed, Packed, Array | np.ndarray], tuple[Packed, Array]]
+
+
+def row_header(outcomes: int) -> struct.Struct:
+    """The header for a row: (whether to learn, arm, weight, time, each outcome)."""
+    return struct.Struct(f"=2q{2 + outcomes}d")
 
 
 def mask_bits(mask: np.ndarray) -> bytes:
@@ -36,7 +55,7 @@ def mask_bits(mask: np.ndarray) -> bytes:
 def halves(message: bytes) -> tuple[bytes, bytes]:
     """Two messages that together do what this one does: one only learns, and one only chooses."""
     off = bytes(8)
-    return message[: LESSON.size] + off + message[LESSON.size + 8 :], off + message[8:]
+    return off + message[8:], message[: CHOICE.size] + off + message[CHOICE.size + 8 :]
 
 
 def decision_key(seed: Array, number: Array) -> PRNGKeyArray:
@@ -54,99 +73,116 @@ def listens(planner: Planner) -> bool:
     return type(planner).observe is not Planner.observe
 
 
-def same_types(new: Any, old: Any) -> Any:
-    """`new` in the dtypes of `old`, which a loop must keep."""
-    return jax.tree.map(lambda new, old: new if _dtype(new) == old.dtype else jnp.asarray(new, old.dtype), new, old)
+class Sizes(NamedTuple):
+    """What fixes the length of a message."""
 
-
-def _dtype(leaf: Any) -> Any:
-    return getattr(leaf, "dtype", None)
+    arms: int
+    width: int
+    outcomes: int
 
 
 class _Message(NamedTuple):
-    learns: Array
-    arm: Array
-    outcome: Array
-    weight: Array
     chooses: Array
     number: Array
     seed: Array
-    past_context: Array
-    past_available: Array
-    context: Array
-    available: Array
+    known_arm: Array
+    learns: Array
+    arm: Array
+    weight: Array
+    time: Array
+    outcomes: Array
+    past: Request  # of the row's own decision
+    request: Request
 
 
-class Round:
-    """The programs for one form of message."""
+class Program:
+    """One form of message, played by a function that is compiled when it is first called."""
 
-    def __init__(self, function: Program, propensity: Any = None) -> None:
-        self._function, self.propensity = function, propensity
-        self.play: Program = self._compile_and_play
+    def __init__(self, function: Function, propensity: Callable[..., Array] | None = None) -> None:
+        self._function, self.propensity = jax.jit(function), propensity
+        self.play: Function = self._compile_and_play
 
-    def _compile_and_play(self, *arguments: Any) -> tuple[tuple[Array, ...], Array]:
-        self.play = kernel.compiled(self._function, *arguments)
-        return self.play(*arguments)
+    def _compile_and_play(self, packed: Packed, plan: Packed, message: Array | np.ndarray) -> tuple[Packed, Array]:
+        function = self._function
+        if jax_internals.CAN_MARK_KERNELS and _is_small(function.trace(packed, plan, message).jaxpr.jaxpr):
+            self.play = jax_internals.as_one_kernel(function)
+        else:
+            self.play = jax.jit(lambda *arguments: function(*arguments), donate_argnums=0)
+        return self.play(packed, plan, message)
+
+
+def _is_small(jaxpr: Jaxpr) -> bool:
+    """Whether a program is better run as a single kernel."""
+    return all(
+        equation.primitive.name in _PLAIN
+        and all(math.prod(result.aval.shape) <= _LARGEST for result in equation.outvars)  # type: ignore[attr-defined]
+        and all(map(_is_small, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 class Programs:
-    """The compiled code of one planner on one shape of belief."""
+    """The compiled code of one planner on one shape of belief. Each program returns an arm or a `Status`."""
 
-    def __init__(self, planner: Planner, layout: Layout, plan_layout: Layout, arms: int, width: int) -> None:
-        self.planner, self.layout, self.plan_layout, self.arms, self.width = planner, layout, plan_layout, arms, width
+    def __init__(self, planner: Planner, packing: Packing, plan_packing: Packing, sizes: Sizes) -> None:
+        self.planner, self.packing, self.plan_packing, self.sizes = planner, packing, plan_packing, sizes
         self.advances = advances(planner)
-        # By the dimensions of the outcome's context and of the choice's: 1 if shared, 2 if each arm has its own.
+        # By the dimensions of the row's context and of the choice's: 1 if shared, 2 if each arm has its own.
         self.rounds = {(past, now): self._round(past, now) for past in (1, 2) for now in (1, 2)}
-        self.forget = Round(self._forget)
+        self.forget = Program(self._forget)
 
-    def _round(self, past: int, now: int) -> Round:
-        def live_round(packed: Any, plan: Any, vector: Array) -> tuple[Any, Array]:
-            return self._play(packed, plan, self._read(vector, past, now))
+    def _round(self, past: int, now: int) -> Program:
+        def live_round(packed: Packed, plan: Packed, vector: Array | np.ndarray) -> tuple[Packed, Array]:
+            return self._play(packed, plan, self._read(jnp.asarray(vector), past, now))
 
-        def propensity(packed: Any, plan: Any, vector: Array, arm: Array) -> Array:
-            belief, state = self.layout.unpack(packed)
-            message = self._read(vector, past, now)
-            situation = Situation(belief, message.context, message.available, self.plan_layout.unpack(plan), state)
+        def propensity(packed: Packed, plan: Packed, vector: Array, arm: Array) -> Array:
+            (belief, state), message = self.packing.unpack(packed), self._read(vector, past, now)
+            situation = Situation.of(belief, message.request, self.plan_packing.unpack(plan), state)
             return step.propensity(self.planner, situation, arm, decision_key(message.seed, message.number))
 
-        return Round(live_round, jax.jit(propensity))
+        return Program(live_round, jax.jit(propensity))
 
     def _read(self, vector: Array, *dimensions: int) -> _Message:
-        whole, position = vector.view(jnp.int64), np.arange(self.arms)
-        parts, start = [whole[0], whole[1], vector[2], vector[3], whole[4], whole[5], whole[6]], 7
+        (arms, width, outcomes), whole = self.sizes, vector.view(jnp.int64)
+        start, words, requests = 8 + outcomes, math.ceil(arms / 64), []
         for count in dimensions:
-            shape = (self.arms, self.width)[-count:]
+            shape = (arms, width)[-count:]
             end = start + math.prod(shape)
-            words = jnp.repeat(whole[end : end + math.ceil(self.arms / 64)], 64)[: self.arms]
-            parts += [vector[start:end].reshape(shape), (words >> position % 64) & 1 == 1]
-            start = end + math.ceil(self.arms / 64)
-        return _Message(*parts)
+            bits = jnp.repeat(whole[end : end + words], 64)[:arms] >> np.arange(arms) % 64
+            requests.append(Request(vector[start:end].reshape(shape), bits & 1 == 1))
+            start = end + words
+        return _Message._make(
+            [*(whole[at] for at in range(6)), vector[6], vector[7], vector[8 : 8 + outcomes], *requests]
+        )
 
-    def _play(self, packed: Any, packed_plan: Any, message: _Message) -> tuple[Any, Array]:
-        plan = self.plan_layout.unpack(packed_plan)
+    def _play(self, packed: Packed, packed_plan: Packed, message: _Message) -> tuple[Packed, Array]:
+        plan = self.plan_packing.unpack(packed_plan)
 
-        def learn(_: Array, carry: Any) -> Any:
-            (belief, state), _ = carry
-            situation = Situation(belief, message.past_context, message.past_available, plan, state)
-            belief, state = step.observe(self.planner, situation, message.arm, message.outcome, message.weight)
-            status = jnp.where(belief.healthy, jnp.where(belief.drifted, DRIFTED, IDLE), UNHEALTHY)
-            return same_types(((belief, state), status), carry)
+        def learn(_: Array, carry: tuple[Belief, PyTree, Array]) -> tuple[Belief, PyTree, Array]:
+            belief, state, _ = carry
+            row = belief.row(message.past.context, message.arm, message.outcomes, message.weight, message.time)
+            belief, state = step.observe(self.planner, Situation.of(belief, message.past, plan, state), row)
+            return same_types((belief, state, step.status(belief)), carry)
 
-        def choose(*carry: Any) -> Any:
-            situation = Situation(belief, message.context, message.available, plan, carry[1])
-            return same_types(step.act(self.planner, situation, decision_key(message.seed, message.number)), carry)
+        def choose(status: Array, state: PyTree) -> tuple[Array, PyTree]:
+            situation, key = (
+                Situation.of(belief, message.request, plan, state),
+                decision_key(message.seed, message.number),
+            )
+            info, following = step.act(self.planner, situation, key, message.known_arm)
+            return same_types((info.arm, following), (status, state))
 
         # A loop of no or one pass, because XLA changes a loop's arrays in place and would copy a branch's.
-        start = (self.layout.unpack(packed), jnp.int64(IDLE))
-        (belief, state), status = jax.lax.fori_loop(0, message.learns, learn, start)
-        wanted = ((message.chooses > 0) & (status == IDLE)) | ((message.chooses > 1) & (status == DRIFTED))
+        start = (*self.packing.unpack(packed), jnp.int64(Status.OK))
+        belief, state, status = jax.lax.fori_loop(0, message.learns, learn, start)
+        wanted = ((message.chooses > 0) & (status == Status.OK)) | ((message.chooses > 1) & (status == Status.DRIFTED))
         result, state = jax.lax.cond(wanted, choose, lambda *carry: carry, status, state)
-        return self.layout.pack((belief, state), jnp), result
+        return self.packing.pack((belief, state), jnp), result
 
-    def _forget(self, packed: Any, plan: Any, factor: Array) -> tuple[Any, Array]:
-        belief, state = self.layout.unpack(packed)
-        belief = belief.forget(factor[0])
-        return self.layout.pack((belief, state), jnp), jnp.where(belief.healthy, IDLE, UNHEALTHY)
+    def _forget(self, packed: Packed, plan: Packed, factor: Array | np.ndarray) -> tuple[Packed, Array]:
+        belief, state = self.packing.unpack(packed)
+        belief = belief.inference.forget(belief, factor[0])
+        return self.packing.pack((belief, state), jnp), step.status(belief)
 
 
 # Agents with equal planners on one model share their compiled code.

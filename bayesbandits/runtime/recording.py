@@ -1,7 +1,7 @@
 """A stretch of live rounds that can be played again: a copy of the state at its start, and every message since.
 
-A round changes its state in place, so no earlier belief survives it. Replaying the tape brings one back, which is
-how a propensity costs nothing until it is read, and how a failed or interrupted round is undone.
+A round changes its state in place, so no earlier belief survives it. Replaying the recording brings one back, which
+is how a propensity costs nothing until it is read, and how a failed or interrupted round is undone.
 """
 
 import threading
@@ -10,20 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesbandits.data.records import Status
 from bayesbandits.numerics import in_float64
-from bayesbandits.runtime.packing import place
-from bayesbandits.runtime.programs import UNHEALTHY, Programs, Round, halves
-from bayesbandits.step import NO_ARM
+from bayesbandits.runtime.packing import Packed, place
+from bayesbandits.runtime.programs import Program, Programs, halves
 
-Packed = tuple[Any, ...]
+FAILURES = frozenset({Status.NO_ARM.value, Status.UNHEALTHY.value})
 
 
-class Tape:
+class Recording:
     """The rounds since `start`, the state after them, and the propensities that have been asked for."""
 
     def __init__(self, programs: Programs, plan: Packed, start: Packed) -> None:
         self._programs, self._plan, self._start = programs, plan, start
-        self.entries: list[tuple[Round, bytes, int]] = []
+        self.entries: list[tuple[Program, bytes, int]] = []
         self._unread: dict[int, int] = {}  # each decision's number, and its entry
         self._propensities: dict[int, float] = {}
         self._live: Packed | None = None
@@ -32,16 +32,16 @@ class Tape:
         self._sealed = False
         self._lock = threading.Lock()
 
-    def play(self, program: Round, message: bytes, number: int = -1) -> int:
+    def play(self, program: Program, message: bytes, number: int = -1) -> int:
         """Run a message and return its result. One that fails leaves no trace."""
         with self._lock, jax.enable_x64(True):
             state, self._live = self._live or self._replayed(len(self.entries)), None
             state, answer = program.play(state, self._plan, np.frombuffer(message))
             result = _number(answer)
-            if result != NO_ARM and result != UNHEALTHY:
+            if result not in FAILURES:
                 self.entries.append((program, message, result))
                 self._live = state
-                if result >= 0:
+                if result >= 0 and number >= 0:
                     self._unread[number] = len(self.entries) - 1
             return result
 
@@ -83,6 +83,7 @@ class Tape:
         program, message, arm = self.entries[index]
 
         def chance(state: Packed) -> float:
+            assert program.propensity is not None
             return _number(program.propensity(state, self._plan, np.frombuffer(message), arm))
 
         if self._live and index == len(self.entries) - 1 and not self._programs.advances:

@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import norm
 
 import bayesbandits as bb
-from bayesbandits.agent import batches, engine
+from bayesbandits.runtime import batches, live
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +73,8 @@ def test_unread_propensities_are_computed_before_their_memory_grows_too_large(li
         return decisions
 
     lazy = play()
-    monkeypatch.setattr(engine, "_ALLOWANCE", 1)
-    monkeypatch.setattr(engine, "_BUDGET", 1000)
+    monkeypatch.setattr(live, "_ALLOWANCE", 1)
+    monkeypatch.setattr(live, "_BUDGET", 1000)
     eager = play()
     assert not eager[0]._source.entries and lazy[0]._source.entries
     assert [decision.propensity for decision in eager] == [decision.propensity for decision in lazy]

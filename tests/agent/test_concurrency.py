@@ -14,7 +14,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayesbandits as bb
-from bayesbandits.agent.state import DuplicateOutcome
+from bayesbandits import DuplicateOutcome
 from experiments import kills
 
 

@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 
 import bayesbandits as bb
-from bayesbandits import step
-from bayesbandits.agent import access, encoding, storage
-from bayesbandits.agent.state import DuplicateOutcome
+from bayesbandits import DuplicateOutcome, step
+from bayesbandits.agent import access, named, saving
+from bayesbandits.storage import encoding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +78,7 @@ def test_save_load_and_go_on_as_if_there_had_been_no_stop(
     stopped.save(path)
     monkeypatch.setattr(step, "plan_for", None)  # A plan is read back, not solved again.
     loaded = bb.Agent.load(path, model, planner if isinstance(planner, Cyclic) else None)
-    assert loaded.planner == planner and loaded.notes == storage.read_notes(path) == {"owner": ["pricing", 7]}
+    assert loaded.planner == planner and loaded.notes == saving.read_notes(path) == {"owner": ["pricing", 7]}
     pd.testing.assert_frame_equal(loaded.decisions(), stopped.decisions())
     loaded.observe(pending[0].id, 1)
     steady.observe(pending[1].id, 1)
@@ -172,10 +172,10 @@ def test_a_damaged_or_newer_file_gets_a_clear_error_and_is_left_alone(coins, pat
             agent.save(broken)
         assert broken.read_bytes() == content
     agent.save(broken, overwrite=True)
-    sql(broken, "UPDATE parts SET arrays = zeroblob(length(arrays)) WHERE name = 'learner'")
+    sql(broken, "UPDATE latest SET data = zeroblob(length(data)) WHERE kind = 'snapshot'")
     with pytest.raises(ValueError, match="checksum"):
         opener(broken, coins)
-    sql(path, "PRAGMA user_version = 2")
+    sql(path, "PRAGMA user_version = 3")
     with pytest.raises(ValueError, match="newer version"):
         opener(path, coins)
     with pytest.raises(FileNotFoundError, match="no file"):
@@ -184,14 +184,12 @@ def test_a_damaged_or_newer_file_gets_a_clear_error_and_is_left_alone(coins, pat
 
 def test_decoding_builds_nothing_but_plain_data_and_this_packages_records():
     value = {"a": (1, [2.5, None]), 3: datetime.timedelta(days=1), "planner": bb.UCB(2), "bytes": b"\0"}
-    assert encoding.decode(encoding.encode(value)) == value
-    for text in (
-        '{"record":["pathlib","Path",{"dict":[]}]}',
-        '{"record":["bayesbandits.planners.protocol","best_arms",{"dict":[]}]}',
-        '{"array":["|O",[1],0]}',
-    ):
+    value |= {"$array": {"$tuple": "\n"}, "keyed": {(1, 2): {}}}
+    assert named.built(encoding.decode(encoding.encode(named.plain(value)))) == value
+    for text in (b'{"$named":["pathlib:Path",{}]}', b'{"$named":["UCB",{"odd":1}]}', b'{"$array":["|O",[1],0]}'):
         with pytest.raises(encoding.Unstorable):
-            encoding.decode(encoding.Encoded(text, bytes(8)))
+            named.built(encoding.decode(text + b"\n" + bytes(8)))
+    assert all(named.class_named(name) for name in named.CLASSES)
     with pytest.raises(ValueError, match="cannot be stored"):
         encoding.encode(print)
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import bayesbandits as bb
-from bayesbandits.agent.state import DuplicateOutcome, ExpiredDecision, UnknownDecision
+from bayesbandits import DuplicateOutcome, ExpiredDecision, UnknownDecision
 
 MINUTE = datetime.timedelta(minutes=1)
 

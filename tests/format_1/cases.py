@@ -174,7 +174,9 @@ def play(agent, case):
 def reading(agent, case):
     """All that an agent holds, as plain data."""
     ledger = agent.decisions().astype({"time": str})
-    leaves = jax.tree.leaves((agent.belief, agent.history.rows))
+    # As format 1 held them: the arms as one table, and rows without counts and times.
+    belief = agent.belief
+    leaves = jax.tree.leaves((belief.replace(arms=np.column_stack(belief.arms)), agent.history.rows[:5]))
     return {
         "arms": agent.arms,
         "planner": repr(agent.planner),

@@ -61,9 +61,9 @@ def test_every_kind_of_agent_opens_whole_and_goes_on(name, tmp_path):
 def test_an_old_file_keeps_a_misread_model_and_says_so_until_it_is_replayed(tmp_path):
     case, path = CASES["beta-payoff-series"], unpacked("beta-payoff-series.opened", tmp_path)
     with pytest.warns(UserWarning, match="another order.*replay=True"):
-        assert bb.Agent.load(path, case.model()).model.arms.table[:, 1].tolist() == [99, 49]
+        assert bb.Agent.load(path, case.model()).model.arms.table.payoff.tolist() == [99, 49]
     bb.Agent.open(path, case.model(), replay=True).close()
-    assert bb.Agent.load(path).model.arms.table[:, 1].tolist() == [49, 99]
+    assert bb.Agent.load(path).model.arms.table.payoff.tolist() == [49, 99]
 
     case, path = CASES["gaussian-tempered"], unpacked("gaussian-tempered.opened", tmp_path)
     with pytest.warns(UserWarning, match="ignored handlers.scale.*replay=True"):

@@ -1,0 +1,198 @@
+"""`observe`: match outcomes to their decisions, check them, and learn or hold them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bayesbandits.agent import feedback, windows
+from bayesbandits.agent.decision import (
+    Decision,
+    Decisions,
+    DuplicateOutcome,
+    ExpiredDecision,
+    RefusedOutcome,
+    UnknownDecision,
+    parse_id,
+)
+from bayesbandits.agent.ledger import DEFAULTED, EXPIRED, HELD, LEARNED, PENDING
+from bayesbandits.agent.state import AgentState
+from bayesbandits.data import BadCell, Column, cells
+from bayesbandits.data.checks import finite_number
+from bayesbandits.data.keyed import keys_of
+from bayesbandits.data.records import Label
+from bayesbandits.storage import events
+
+# Why a row or an outcome was skipped.
+DUPLICATE, LATE = "duplicate", "expired"
+_OBSERVED = (PENDING, HELD, LEARNED)
+
+
+def observe_one(state: AgentState, decision: object, outcome: object, arm: object) -> None:
+    """Take one decision's outcome, or raise."""
+    if type(outcome) is not float or not math.isfinite(outcome):
+        outcome = finite_number(outcome, "the outcome")
+    windows.tick(state)
+    ledger, model, (tag, number) = state.ledger, state.learner.model, _key(decision)
+    row = ledger.find(number, tag)
+    if row < 0 or ledger.status.item(row) != PENDING or windows.is_late(state, row):
+        raise _refusal(state, *statuses_of(state, [tag], [number]), tag, number, decision)
+    if arm is not None:
+        if not cells.is_cell(arm):
+            raise ValueError(f"arm is {arm!r:.80}; for one decision, pass the label of the arm that was played")
+        try:
+            _take(state, np.array([row]), np.array([[outcome]]), np.array([arm], object), np.ones(1, bool))
+        except BadCell as bad:
+            raise ValueError(f"{bad.problem}; the decision still waits for its outcome") from None
+        return
+    context, position = ledger.context[row], ledger.position.item(row)
+    if problem := model.outcome_problem(context, position, model.arms.table.value.item(position), outcome):
+        raise ValueError(f"the outcome is {outcome:g}, but it {problem}; the decision still waits for one")
+    if model.needed_columns:
+        model.warn_of_empty_numbers(context)
+    if state.settings.default_outcome is None:
+        feedback.learn_one(state, row, LEARNED, (outcome,), None)
+    else:
+        ledger.mark(row, HELD, outcome)
+    if state.journal is not None:
+        feedback.record(state, events.Observed, row)
+
+
+def observe_many(state: AgentState, decisions: Any, outcomes: object, arms: object) -> dict[str, str]:
+    """Take the outcomes of all decisions that wait for one, and return the others' ids with the reason.
+
+    Any other fault raises, and then no outcome is taken.
+    """
+    tags: np.ndarray | str
+    if isinstance(decisions, Decisions):
+        numbers, tags = decisions._numbers, decisions._tag
+    else:
+        decisions = list(decisions)
+        keys = list(map(_key, decisions))
+        numbers, tags = np.array([key[1] for key in keys], np.int64), np.array([key[0] for key in keys], object)
+    observed = Column("outcome").encode_many(_one_for_each(outcomes, decisions, "outcomes"))
+    for at in np.flatnonzero(np.isnan(observed))[:1].tolist():
+        raise BadCell(at, "outcome", "it is empty or NaN; correct or drop that row")
+    played = np.full(len(numbers), None) if arms is None else _one_for_each(arms, decisions, "arms").astype(object)
+
+    windows.tick(state)
+    ledger, rows = state.ledger, state.ledger.find_many(numbers, tags)
+    waiting = np.zeros(len(rows), bool)
+    waiting[np.unique(rows, return_index=True)[1]] = True
+    waiting &= rows >= 0
+    waiting[waiting] = (ledger.status[rows[waiting]] == PENDING) & np.logical_not(windows.is_late(state, rows[waiting]))
+    others, skipped = np.flatnonzero(~waiting), {}
+    their_tags, their_numbers = np.broadcast_to(tags, len(rows))[others].tolist(), numbers[others].tolist()
+    statuses = statuses_of(state, their_tags, their_numbers)
+    for at, tag, number, status in zip(others.tolist(), their_tags, their_numbers, statuses, strict=True):
+        if status is None and not state.has_made(tag, number):
+            error = _refusal(state, status, tag, number, decisions[at])
+            raise UnknownDecision(f"row {at}: {error}. No row of this batch was taken", at)
+        # Without a window, a decision can only have left the ledger by having had its outcome.
+        is_duplicate = status in _OBSERVED or (status is None and state.settings.expire_after is None)
+        skipped[f"{tag}-{number}"] = DUPLICATE if is_duplicate else LATE
+    _take(state, rows, observed[:, None], played, waiting)
+    return skipped
+
+
+def statuses_of(state: AgentState, tags: Sequence[str], numbers: Sequence[int]) -> list[int | None]:
+    """Some decisions' statuses, from the ledger or else the store; None where neither has the decision."""
+    ledger, found, gone = state.ledger, list[int | None](), {}
+    for at, (tag, number) in enumerate(zip(tags, numbers, strict=True)):
+        row = ledger.find(number, tag)
+        found.append(ledger.status.item(row) if row >= 0 else None)
+        if found[-1] == PENDING and windows.is_late(state, row):
+            found[-1] = EXPIRED if state.settings.default_outcome is None else DEFAULTED
+        elif row < 0 and state.has_made(tag, number):
+            gone[at] = f"{tag}-{number}"
+    if gone and state.archive is not None:
+        stored = state.archive.statuses(set(gone.values()))
+        for at, id in gone.items():
+            found[at] = stored.get(id)
+    return found
+
+
+def _take(state: AgentState, rows: np.ndarray, outcomes: np.ndarray, arms: np.ndarray, waiting: np.ndarray) -> None:
+    """Check every row whose decision is in the ledger, and then learn or hold those that are `waiting`."""
+    ledger, model, known = state.ledger, state.learner.model, np.flatnonzero(rows >= 0)
+    played = np.full(len(rows), None)
+    try:
+        played[known] = _overrides(state, rows[known], arms[known])
+        checked = feedback.rows_of(state, rows[known], outcomes[known], played[known])
+        for at in np.flatnonzero(~model.possible_outcomes(checked))[:1].tolist():
+            (context, arm, value, *_), outcome = checked.take(at), checked.outcome.item(at)
+            problem = model.outcome_problem(context, arm, value, outcome)
+            raise BadCell(at, "outcome", f"{outcome:g} {problem}; correct or drop that row")
+    except BadCell as bad:
+        raise BadCell(None if bad.row is None else known.item(bad.row), bad.column, bad.problem) from None
+    model.warn_of_empty_numbers(checked.context)
+    rows, outcomes, played = rows[waiting], outcomes[waiting], played[waiting]
+    if state.settings.default_outcome is None:
+        feedback.learn(state, rows, np.full(len(rows), LEARNED), outcomes, played)
+    else:
+        ledger.mark(rows, HELD, outcomes)
+        ledger.played[rows] = played
+    feedback.record(state, events.Observed, rows)
+
+
+def _overrides(state: AgentState, rows: np.ndarray, arms: np.ndarray) -> np.ndarray:
+    """The label or the number that was played in each row, or None where that is the decision's own arm."""
+    played, known = np.full(len(rows), None), state.arms.known
+    if not np.not_equal(arms, None).any():  # type: ignore[call-overload]
+        return played
+    chosen = state.ledger.arm[rows]
+    named = [own if cells.is_empty(arm) else arm for arm, own in zip(arms.tolist(), chosen, strict=True)]
+    positions, values = known.locate(named, state.learner.model.any_number)
+    for at, (position, value) in enumerate(zip(positions.tolist(), values.tolist(), strict=True)):
+        label: Label = known.labels[position] if value == known.table.value[position] else value
+        played[at] = None if label == chosen[at] else label
+    return played
+
+
+def _one_for_each(given: Any, decisions: Sequence[object] | Decisions, what: str) -> np.ndarray:
+    """A column in the decisions' order, from one in that order, one keyed by id, or one value for all."""
+    if (keys := keys_of(given)) and parse_id(keys[0])[1] >= 0:
+        ids = [each.id if isinstance(each, Decision) else each for each in decisions]
+        values = list(given.values() if isinstance(given, Mapping) else given)
+        by_id = dict(zip(keys, values, strict=True))
+        if keys == ids:
+            given = values
+        elif len(by_id) < len(keys):
+            raise ValueError(f"the {what} repeat an id; pass one for each decision")
+        # Only the decisions that were overridden need an arm.
+        elif odd := by_id.keys() - ids if what == "arms" else by_id.keys() ^ ids:
+            differing = cells.listed(sorted(map(str, odd)))
+            raise ValueError(f"the {what}' ids and the decisions differ in {differing}; pass one for each decision")
+        else:
+            given = [by_id.get(id) for id in ids]
+    if cells.is_cell(given):
+        return np.full(len(decisions), given if what == "arms" else finite_number(given, "the outcome"))
+    if len(column := cells.as_column(given, what)) != len(decisions):
+        raise ValueError(f"got {len(decisions)} decisions but {len(column)} {what}; pass one for each")
+    return column
+
+
+def _key(decision: object) -> tuple[str, int]:
+    return (decision._tag, decision._number) if isinstance(decision, Decision) else parse_id(decision)
+
+
+def _refusal(state: AgentState, status: int | None, tag: str, number: int, given: object) -> RefusedOutcome:
+    """Why a decision cannot take an outcome. `given` is what the caller knew it by."""
+    name, settings = f"{given.id if isinstance(given, Decision) else given!r:.80}", state.settings
+    if status in _OBSERVED:
+        return DuplicateOutcome(f"decision {name} was already observed, and is not counted twice")
+    if status is not None:
+        counted = f" and counted as {settings.default_outcome:g}" if status == DEFAULTED else ""
+        return ExpiredDecision(
+            f"decision {name} has expired{counted}, so this outcome is not learned; "
+            f"if outcomes often take longer than expire_after={settings.expire_after}, raise it"
+        )
+    if state.has_made(tag, number):
+        return ExpiredDecision(
+            f"decision {name} has expired or had its outcome long ago, and has left the ledger; "
+            "this outcome is not learned"
+        )
+    return UnknownDecision(
+        f"unknown decision {name}: this agent did not make it; pass a decision from `choose`, or its `id` as text"
+    )

@@ -1,0 +1,50 @@
+"""Times as users give them, turned into seconds since 1970."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+
+from bayesbandits.data import cells
+from bayesbandits.data.cells import BadCell
+
+# Seconds past this would lie beyond the year 5000, so they are in some finer unit.
+MOST_SECONDS = 1e11
+ISO = "ISO8601"
+_ZONE = r"\d:\d\d(?:[:.,]\d+)*\s*(?:[zZ]|UTC|[+-]\d\d(?::?\d\d)?)$"
+
+
+def seconds_of(times: object, name: str, form: str = ISO) -> np.ndarray:
+    """A column of datetimes, of text in this form, or of seconds. A time without a zone is this machine's."""
+    frame = cells.as_frame(times.to_frame()) if hasattr(times, "to_frame") and not isinstance(times, pd.Index) else None
+    if isinstance(times, pd.Series | pd.Index | np.ndarray) and times.ndim == 1:
+        column = pd.Series(times.array if isinstance(times, pd.Series) else times)
+    else:
+        column = pd.Series(frame[:, 0].to_list() if frame is not None else list(times))  # type: ignore[call-overload]
+    for row in np.flatnonzero(column.isna())[:1].tolist():
+        raise BadCell(row, name, "the cell is empty; give every row its time")
+    column = column.infer_objects()
+    if column.dtype.kind in "iuf":
+        seconds = column.to_numpy(float)
+        for row in np.flatnonzero(~(np.abs(seconds) < MOST_SECONDS))[:1].tolist():
+            raise BadCell(row, name, f"{seconds[row]:g} is not in seconds since 1970; pass those, or datetimes")
+        return seconds
+    if column.dtype.kind == "M":
+        parsed, has_zone = pd.to_datetime(column, utc=True), np.full(len(column), column.dt.tz is not None)
+    else:
+        texts = column.astype(str).str.strip()
+        parsed = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
+        has_zone = texts.str.contains(_ZONE).to_numpy(bool)
+    for row in np.flatnonzero(parsed.isna())[:1].tolist():
+        wanted = "such as 2026-03-01 14:30" if form == ISO else f"in the form {form}"
+        raise BadCell(row, name, f"{column[row]!r:.60} is not a time {wanted}")
+    seconds = (parsed - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float)
+    return np.where(has_zone, seconds, _as_local(seconds))
+
+
+def _as_local(seconds: np.ndarray) -> np.ndarray:
+    """Times that were read as UTC, read in this machine's zone instead."""
+    hours, which = np.unique(seconds // 3600 * 3600, return_inverse=True)
+    epoch = datetime.datetime(1970, 1, 1)
+    known = np.clip(hours, 86_400, MOST_SECONDS).tolist()
+    return seconds + np.array([(epoch + datetime.timedelta(seconds=at)).timestamp() - at for at in known])[which]
