@@ -8,8 +8,8 @@ from pathlib import Path
 import bayesbandits as bb
 
 LAYERS = """
-code_memory forks extras numerics tables arms beliefs models planners step envs simulation diagnostics plot agent
-evaluation logs demo cli
+code_memory jax_internals forks numerics linalg data beliefs inference models planners step envs simulation
+diagnostics plot runtime storage agent evaluation logs demo cli
 """
 
 
@@ -24,11 +24,22 @@ def test_imports_run_one_way():
     layers, root, backward = LAYERS.split(), Path(bb.__file__).parent, []
     for path in root.rglob("*.py"):
         layer = path.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        assert layer in layers or layer == "__init__", f"give {layer} its place in LAYERS"
+        module = ast.parse(path.read_text("utf-8"))
+        # Imports that only annotations need may point back.
+        module.body = [node for node in module.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(module):
             if layer in layers and isinstance(node, ast.ImportFrom) and node.module.startswith("bayesbandits"):
                 targets = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                 backward += [(path.name, target) for target in targets if target in layers[layers.index(layer) + 1 :]]
     assert not backward
+
+
+def test_storage_needs_no_jax_and_the_runtime_no_storage():
+    script = "import sys, bayesbandits.storage.sqlite\nassert 'jax' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    runtime = Path(bb.__file__).parent / "runtime"
+    assert not any("bayesbandits.storage" in path.read_text("utf-8") for path in runtime.glob("*.py"))
 
 
 def test_importing_changes_no_setting_and_starts_no_backend():

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 
 
-def _option(text: str, metavar: str | None = None, panel: str | None = None) -> Any:
+def _option(text: str, metavar: str | None = None, panel: str | None = None) -> typer.models.OptionInfo:
     return typer.Option(help=text, metavar=metavar, rich_help_panel=panel)
 
 
@@ -61,6 +61,8 @@ OwnPlanner = Annotated[str | None, _option("A custom planner, again.", "FILE.py:
 Encoding = Annotated[str, _option("The encoding of CSV files, such as cp1252.", "NAME", _FILE)]
 Decimal = Annotated[str | None, _option("The decimal mark, . or , where the cells leave doubt.", "MARK", _FILE)]
 Missing = Annotated[list[str] | None, _option("Words that stand for an empty cell, such as NA.", "A,B", _FILE)]
+Time = Annotated[str | None, _option("The column of times, or 'none'. By default found by name.", "COLUMN")]
+TimeFormat = Annotated[str, _option("How times are written, such as %d/%m/%Y.", "FORMAT", _FILE)]
 Format = Annotated[Literal["csv", "json"], _option("CSV, or one JSON object a line.")]
 
 
@@ -97,6 +99,18 @@ def fit(
     arms: Arms = None,
     payoff: Payoff = None,
     planner: Planner = None,
+    half_life: Annotated[
+        str | None,
+        _option("The age at which a row counts half: such as 14d or 12h, or a number of rows.", "AGE", _MODEL),
+    ] = None,
+    time: Time = None,
+    time_format: TimeFormat = "ISO8601",
+    id: Annotated[str | None, _option("A column of row ids. Each is learned only once.", "COLUMN")] = None,
+    trials: Annotated[
+        str | None, _option("For aggregated rows: the column of trials, whose total is the outcome.", "COLUMN")
+    ] = None,
+    weight: Annotated[str | None, _option("The column of how many equal rows each stands for.", "COLUMN")] = None,
+    again: Annotated[bool, typer.Option("--again", help="Learn a file although its content was learned.")] = False,
     update: Annotated[bool, typer.Option("--update", help="Add these rows to the agent already in --state.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an agent that has made decisions.")] = False,
     scheduler: Annotated[str | None, _option("A Dask scheduler, whose workers read the log.", "ADDRESS")] = None,
@@ -107,9 +121,14 @@ def fit(
     """Learn from a log of any size, and save the agent."""
     from bayesbandits.cli import fitting
 
-    roles, reading = Roles.of(arm, outcome, context, categorical), Reading(encoding, decimal, split(missing))
-    declared = Declared(model, planner, split(arms), split(payoff))
-    fitting.fit(log, roles, reading, declared, state, update=update, overwrite=overwrite, scheduler=scheduler)
+    roles = Roles.of(arm, outcome, context, categorical, time, time_format, id, trials, weight)
+    declared, reading = (
+        Declared(model, planner, split(arms), split(payoff), half_life),
+        Reading(encoding, decimal, split(missing)),
+    )
+    fitting.fit(
+        log, roles, reading, declared, state, update=update, overwrite=overwrite, again=again, scheduler=scheduler
+    )
 
 
 @app.command()
@@ -148,17 +167,20 @@ def observe(
     state: State,
     id: Annotated[str, typer.Argument(help="A decision's id; or a file, or -, with the columns id and outcome.")],
     outcome: Annotated[str | None, typer.Argument(help="That decision's outcome.")] = None,
+    arm: Annotated[
+        str | None, _option("The arm that was really played, if it was overridden; for a file, their column.", "ARM")
+    ] = None,
     model: OwnModel = None,
     planner: OwnPlanner = None,
     encoding: Encoding = "utf-8",
     decimal: Decimal = None,
 ) -> None:
-    """Learn from the outcomes of earlier decisions: from all of them, or from none if one is at fault."""
+    """Learn from the outcomes of earlier decisions. A file's repeated and expired ones are skipped."""
     from bayesbandits.cli import deciding, states
 
     with states.opened(state, Declared(model, planner)) as agent:
-        count = deciding.observe(agent, id, outcome, Reading(encoding, decimal))
-    print(f"Learned from {output.counted(count, 'outcome')}.")
+        lines = deciding.observe(agent, id, outcome, arm, Reading(encoding, decimal))
+    output.result(*lines)
 
 
 @app.command()
@@ -184,8 +206,8 @@ def evaluate(
         bool, typer.Option("--held-out", help="The agent has seen none of these rows: evaluate it as it is, on all.")
     ] = False,
     train: Annotated[float, _option("The share of the rows, earliest first, to learn from.", "SHARE")] = 0.5,
-    time: Annotated[str | None, _option("The column of times, or 'none'. By default found by name.", "COLUMN")] = None,
-    time_format: Annotated[str, _option("How times are written, such as %d/%m/%Y.", "FORMAT", _FILE)] = "ISO8601",
+    time: Time = None,
+    time_format: TimeFormat = "ISO8601",
     reward: Annotated[str | None, _option("The column to value. By default outcome times payoff.", "COLUMN")] = None,
     available: Annotated[
         str | None,
@@ -205,9 +227,12 @@ def evaluate(
     """Learn from the earlier part of a log, and estimate what the agent would have earned on the later part."""
     from bayesbandits.cli import evaluating
 
-    roles, reading = Roles.of(arm, outcome, context, categorical), Reading(encoding, decimal, split(missing))
+    roles, reading = (
+        Roles.of(arm, outcome, context, categorical, time, time_format),
+        Reading(encoding, decimal, split(missing)),
+    )
     declared = Declared(model, planner, split(arms), split(payoff))
-    columns = evaluating.Columns(propensity, time, reward, available, time_format)
+    columns = evaluating.Further(propensity, reward, available)
     share = None if held_out else train
     output.table(evaluating.evaluate(log, roles, reading, declared, columns, state, share), format)
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bayesbandits.agent.agent import Agent
 from bayesbandits.agent.decision import RefusedOutcome
+from bayesbandits.agent.observing import LATE
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
-from bayesbandits.data import BadCell
+from bayesbandits.data import BadCell, cells
 from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, tidy
@@ -19,7 +19,7 @@ from bayesbandits.logs.totals import total_among_last
 
 def choose(
     agent: Agent, path: str | None, pairs: Sequence[str], count: int, available: Sequence[str], reading: Reading
-) -> dict[str, Any]:
+) -> dict[str, Sequence | np.ndarray]:
     """One decision for each row of a file, or `count` of them in the context that `NAME=VALUE` pairs give."""
     names, spelling = states.context_names(agent), Spelling(reading.decimal, reading.missing)
     if path is not None and (pairs or count != 1):
@@ -33,7 +33,7 @@ def choose(
         if (titles := agent.model.schema.titles) in ((), names):
             raise
         chunks = _chunks(path, pairs, names := titles, count, reading)
-    contexts: Any = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
+    contexts = inputs.joined([chunk.contexts(agent.model.schema, names) for chunk in chunks]) if names else count
     if contexts is None:
         return {"id": [], "arm": [], "propensity": []}
     if blank := sum(chunk.passed_over for chunk in chunks):
@@ -43,25 +43,38 @@ def choose(
     return {"id": decisions.id, "arm": decisions.arm, "propensity": decisions.propensity}
 
 
-def observe(agent: Agent, id_or_path: str, outcome: str | None, reading: Reading) -> int:
-    """Pass on one outcome, or a file of them, and return their number."""
+def observe(agent: Agent, id_or_path: str, outcome: str | None, arm: str | None, reading: Reading) -> list[str]:
+    """Pass on one outcome, or a file of them, and return the lines that say what came of it."""
+    spelling = Spelling(reading.decimal)
     if outcome is not None:
-        agent.observe(id_or_path, Spelling(reading.decimal).number(tidy(outcome), "pass the outcome as one"))
-        return 1
+        played = None if arm is None else spelling.matching([tidy(arm)], agent.arms)[0]
+        agent.observe(id_or_path, spelling.number(tidy(outcome), "pass the outcome as one"), arm=played)
+        return ["Learned from 1 outcome."]
     if id_or_path != "-" and not Path(id_or_path).exists():
         raise ValueError(f"there is no file {id_or_path}; pass an id and its outcome, or a file with those columns")
     with inputs.source(id_or_path, ["id"], reading) as source:
         name = "outcome" if "outcome" in map(loosely, source.header) else states.outcome_name(agent)
-        chunks = list(source.chunks(["id", name]))
-    ids = [text for chunk in chunks for text in chunk.texts("id")]
-    outcomes = inputs.joined([chunk.numbers(name) for chunk in chunks])
-    if ids:
-        with inputs.located(chunks, np.arange(len(ids)), outcome=name):
-            try:
-                agent.observe(ids, outcomes)
-            except RefusedOutcome as error:
-                raise BadCell(error.row, "id", str(error).removeprefix(f"row {error.row}: ")) from None
-    return len(ids)
+        chunks = list(source.chunks(["id", name, *filter(None, [arm])]))
+    if not chunks:
+        return ["Learned from 0 outcomes."]
+    ids, outcomes = (
+        np.concatenate([chunk.texts("id") for chunk in chunks]),
+        inputs.joined([chunk.numbers(name) for chunk in chunks]),
+    )
+    arms = arm and inputs.joined([chunk.labels(arm, agent.arms, required=False) for chunk in chunks])
+    first = np.sort(np.unique(ids, return_index=True)[1])
+    with inputs.located(chunks, first, outcome=name, arm=arm or ""):
+        try:
+            skipped = agent.observe(ids[first], outcomes[first], arm=None if arm is None else arms[first])
+        except RefusedOutcome as error:
+            raise BadCell(error.row, "id", str(error).removeprefix(f"row {error.row}: ")) from None
+    late = [id for id, reason in skipped.items() if reason == LATE]
+    repeated = [id for id, reason in skipped.items() if reason != LATE] + np.delete(ids, first).tolist()
+    return [f"Learned from {output.counted(len(first) - len(skipped), 'outcome')}."] + [
+        f"Skipped {output.counted(len(some), 'outcome')} of decisions that {why}: {cells.listed(some, 3)}."
+        for some, why in ((repeated, "were already observed"), (late, "had expired"))
+        if some
+    ]
 
 
 def _chunks(path: str | None, pairs: Sequence[str], names: Sequence[str], count: int, reading: Reading) -> list[Chunk]:

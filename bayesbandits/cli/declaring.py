@@ -2,7 +2,9 @@
 
 import ast
 import contextlib
+import datetime
 import inspect
+import re
 import runpy
 import sys
 import traceback
@@ -49,6 +51,17 @@ def planner(spec: str | None) -> Any:
     if not isinstance(found, bb.Planner):
         raise ValueError(f"{spec} is not a planner; name a subclass of bb.Planner, or an instance of one")
     return found
+
+
+def half_life(spec: str | None) -> int | datetime.timedelta | None:
+    """The duration that `--half-life` names."""
+    if spec is None or spec.strip().isdecimal():
+        return None if spec is None else int(spec)
+    units = {unit[:length]: unit for unit in ("weeks", "days", "hours", "seconds") for length in (1, -1, None)}
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *([a-z]+)", spec.strip().lower())
+    if not match or (unit := (units | dict.fromkeys(["min", "minute", "minutes"], "minutes")).get(match[2])) is None:
+        raise ValueError(f"--half-life is {spec!r:.40}; pass a number of rows, or a time such as 2w, 14d, 12h or 30min")
+    return datetime.timedelta(**{unit: float(match[1])})
 
 
 def model(declared: Declared, log: Log) -> BaseModel:

@@ -5,38 +5,38 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from bayesbandits import evaluation
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import fitting, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
-from bayesbandits.data import BadCell, cells
+from bayesbandits.data import cells
 from bayesbandits.data.labels import NOWHERE, Lookup, listed_in, loosely
-from bayesbandits.data.ledger import CLOSED, has_ledger_columns
+from bayesbandits.data.ledger import ARM_CONTEXTS
+from bayesbandits.data.records import Label
+from bayesbandits.evaluation.ledger import with_arm_contexts
 from bayesbandits.evaluation.logged import checked_propensities
-from bayesbandits.logs.chunks import Chunk, Part
-from bayesbandits.logs.reader import Log
+from bayesbandits.logs.chunks import Chunk
+from bayesbandits.logs.columns import Columns
+from bayesbandits.logs.reader import ClosedDecisions, Log
 from bayesbandits.logs.spelling import tidy
-from bayesbandits.logs.survey import is_time, role_by_name
+from bayesbandits.logs.survey import role_by_name
 
 _MAX_CELLS = 30_000_000
 _SAMPLE = 200
 
 
-class Columns(NamedTuple):
+class Further(NamedTuple):
     """The columns that only evaluation reads. None means to look for one, or to do without."""
 
     propensity: str | None
-    time: str | None
     reward: str | None
     available: str | None
-    time_format: str
 
 
 def evaluate(
@@ -44,29 +44,31 @@ def evaluate(
     roles: Roles,
     reading: Reading,
     declared: Declared,
-    columns: Columns,
+    columns: Further,
     state: Path | None,
     train: float | None,
-) -> dict[str, Any]:
+) -> dict[str, Iterable[object]]:
     """The estimates as a table. With `train` None, the agent in `state` is valued as it is, on every row."""
     if train is None and state is None:
         raise ValueError("--held-out evaluates an agent as it is; pass its file as --state")
     if train is not None and not 0 < train < 1:
         raise ValueError(f"--train is {train:g}; pass a share between 0 and 1, such as 0.5")
-    named = [name for name in columns[:4] if name and name != "none"]
+    named = [name for name in columns if name and name != "none"]
     with fitting.opened_log(path, roles, reading, declared, named) as log:
         propensity = columns.propensity or _propensity_column(log)
         available = None if columns.available == "none" else columns.available or _available_column(log)
         log = dataclasses.replace(log, reserved=(*log.reserved, *filter(None, [available])))
-        if has_ledger_columns(log.source.header):
-            closed = functools.partial(_ClosedDecisions, outcome=log.outcome)
+        if log.is_ledger:
+            closed = functools.partial(ClosedDecisions, outcome=log.outcome, propensity=propensity)
             log = dataclasses.replace(log, source=dataclasses.replace(log.source, through=closed))
         agent = fitting.new_agent(log, declared) if state is None else states.load(state, declared)
-        layout = (log if state is None else fitting.for_agent(log, agent)).layout(agent.model)
-        time = None if train is None or columns.time == "none" else columns.time or _time_column(log)
-        chunks = _loaded(log, [*layout.names, *filter(None, [propensity, time, columns.reward, available])])
+        context = (log if state is None else fitting.for_agent(log, agent)).context_for(agent.model)
+        played, time = Columns(log.arm, log.outcome, context), None if train is None else log.time_column()
+        per_arm = ARM_CONTEXTS if context and log.is_ledger and ARM_CONTEXTS in log.source.header else None
+        chunks = _loaded(log, [*played.names, *filter(None, [propensity, time, columns.reward, available, per_arm])])
+        every = dataclasses.replace(log.source, through=None).count(log.arm) if log.is_ledger else 0
     contexts, arms, outcomes = map(
-        inputs.joined, zip(*(layout.cells(chunk, agent.model) for chunk in chunks), strict=True)
+        inputs.joined, zip(*(played.cells(chunk, agent.model) for chunk in chunks), strict=True)
     )
     rows = np.arange(len(arms))
     names = {"arm": log.arm, "outcome": log.outcome, "propensity": propensity, "available": available or ""}
@@ -79,10 +81,11 @@ def evaluate(
         offered = available and [
             row for chunk in chunks for row in _offered(chunk, available, agent.arms, strict=bool(columns.available))
         ]
-        times = rows if time is None else _times(chunks, time, columns.time_format)
-    if open_decisions := sum(chunk.passed_over for chunk in chunks if chunk.offsets is not None):
-        output.note(f"Left out {output.counted(open_decisions, 'decision')} that the agent has not learned from.")
-    if train is not None and time is None and columns.time is None and _is_grouped(outcomes):
+        times = rows if time is None else _times(chunks, time, roles.time_format)
+    if every > len(rows):
+        left_out = output.counted(every - len(rows), "decision")
+        output.note(f"Left out {left_out} that the agent has not learned from, or that someone overrode.")
+    if train is not None and time is None and roles.time is None and _is_grouped(outcomes):
         raise ValueError(
             f"the rows are grouped by {log.outcome!r}, and no column of times was found; name one in --time, or pass "
             "--time none if this is the order of time"
@@ -103,30 +106,15 @@ def evaluate(
         output.note(f"Valuing {log.outcome!r}. If the model maximises something else, name that column in --reward.")
     with output.working("Evaluating"), inputs.located(chunks, later, **names), warnings.catch_warnings():
         warnings.simplefilter("ignore", evaluation.WeakEvidenceWarning)
-        logged = (_taken(part, later) for part in (contexts, arms, rewards, propensities))
+        logged = [_taken(part, later) for part in (contexts, arms, rewards, propensities)]
+        if per_arm:
+            schema, described = agent.model.schema, inputs.joined([chunk.texts(per_arm) for chunk in chunks])[later]
+            logged[0] = with_arm_contexts(described, schema.encode_many(logged[0]), schema, agent.arms)
         result = evaluation.evaluate(agent, *logged, available=[offered[row] for row in later] if offered else None)
     output.note(result["verdict"].item())
     figures = result[["value", "lower", "upper", "logged", "gain", "gain_lower", "gain_upper", "ess"]].to_dataframe()
     rounded = {name: [float(f"{figure:.8g}") for figure in column] for name, column in figures.items()}
     return {"estimator": figures.index, **rounded, "supported": [result["supported"].item()] * len(figures)}
-
-
-@dataclasses.dataclass(frozen=True)
-class _ClosedDecisions:
-    """A ledger without its open decisions, unless the user has filled their outcomes in."""
-
-    part: Part
-    outcome: str
-
-    def header(self) -> list[str]:
-        return self.part.header()
-
-    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        for chunk in self.part.chunks([*names, "status", self.outcome]):
-            status, is_own = chunk.texts("status"), loosely(self.outcome) == "outcome"
-            kept = np.isin(status, CLOSED) | ((chunk.texts(self.outcome) != "") & ~(is_own & (status == "held")))
-            if kept.any():
-                yield chunk.only(kept)
 
 
 def _split(times: np.ndarray, share: float, name: str | None) -> list[np.ndarray]:
@@ -192,23 +180,6 @@ def _available_column(log: Log) -> str | None:
     return None
 
 
-def _time_column(log: Log) -> str | None:
-    """The one column that holds times, by its name or by its first cells."""
-    titles = [title for title in log.source.header if log.source.header.count(title) == 1]
-    first = next(log.source.chunks(titles), None)
-
-    def holds_times(title: str) -> bool:
-        texts = [] if first is None else [tidy(cell) for cell in first.columns[title][:_SAMPLE].tolist()]
-        return role_by_name(title) == "a time" or 2 * sum(map(is_time, texts)) > len(texts)
-
-    found = list(filter(holds_times, titles))
-    if len(found) > 1:
-        raise ValueError(
-            f"{cells.listed(found)} all hold times; name that of the decision in --time, or pass --time none"
-        )
-    return found[0] if found else None
-
-
 def _times(chunks: Sequence[Chunk], name: str, form: str) -> np.ndarray:
     """Something that sorts as the times do."""
     if form == "ISO8601" and chunks[0].spelling_of(name).plain_numbers(chunks[0].columns[name]) is not None:
@@ -216,14 +187,10 @@ def _times(chunks: Sequence[Chunk], name: str, form: str) -> np.ndarray:
     texts = inputs.joined([chunk.texts(name) for chunk in chunks])
     if all(re.fullmatch(r"\d{4}-(W\d\d|Q\d)", text) for text in set(texts)):
         return np.unique(texts, return_inverse=True)[1]
-    times = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
-    for row in np.flatnonzero(times.isna())[:1]:
-        fix = "pass its form, such as --time-format '%d/%m/%Y %H:%M', or --time none if the rows are in order"
-        raise BadCell(int(row), name, f"{texts[row]!r} is not a time in the form {form}; {fix}")
-    return times.asi8
+    return inputs.joined([chunk.times(name, form) for chunk in chunks])
 
 
-def _offered(chunk: Chunk, name: str, labels: Sequence[Any], strict: bool) -> list[list[Any] | None]:
+def _offered(chunk: Chunk, name: str, labels: Sequence[Label], strict: bool) -> list[list[Label] | None]:
     """Each row's arms on offer. An empty cell stands for all. Unless `strict`, other labels are ignored."""
     codes, texts = chunk.spelling.texts(chunk.columns[name])
     arms, lists = Lookup(labels), []

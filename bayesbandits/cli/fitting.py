@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import declaring, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
 from bayesbandits.data import cells
 from bayesbandits.data.titles import entry_order
+from bayesbandits.logs import learning
 from bayesbandits.logs.extras import require
-from bayesbandits.logs.learning import learn_from_log
 from bayesbandits.logs.reader import Log
+from bayesbandits.planners.protocol import Planner
 
 
 def fit(
@@ -25,6 +25,7 @@ def fit(
     *,
     update: bool,
     overwrite: bool,
+    again: bool,
     scheduler: str | None,
 ) -> None:
     """Learn from the log, store the agent, and print what was used."""
@@ -33,20 +34,21 @@ def fit(
     if state.exists() and Path(path).exists() and state.samefile(path):
         raise ValueError(f"--state is the log {path} itself; pass another file")
     with contextlib.ExitStack() as stack:
-        client: Any = scheduler and stack.enter_context(require("distributed", "dask", "--scheduler").Client(scheduler))
+        client = scheduler and stack.enter_context(require("distributed", "dask", "--scheduler").Client(scheduler))
         log = dataclasses.replace(stack.enter_context(opened_log(path, roles, reading, declared)), client=client)
         if update:
             agent = stack.enter_context(states.opened(state, declared, may_switch=True))
-            count = learn_from_log(agent, for_agent(log, agent))
+            report = learning.learn(agent, for_agent(log, agent), progress=True, again=again)
         else:
             agent = new_agent(log, declared)
-            count = learn_from_log(agent, log)
+            report = learning.learn(agent, log, progress=True, again=again)
             try:
                 agent.save(state, overwrite=overwrite)
             except ValueError as error:
                 raise ValueError(str(error).replace("overwrite=True", "--overwrite")) from None
         lines = described(agent, states.built_in_planner(declared))
-    output.result(f"Learned from {output.counted(count, 'row')}.", *lines)
+    times = [f"Times: from {report.time}"] if report.time else []
+    output.result(f"Learned from {output.counted(report.learned, 'row')}.", *report.skips, *lines, *times)
 
 
 @contextlib.contextmanager
@@ -54,12 +56,20 @@ def opened_log(
     path: str, roles: Roles, reading: Reading, declared: Declared, named: Sequence[str] = ()
 ) -> Iterator[Log]:
     """The log, where the columns `named` have some other role than context."""
-    wanted = [roles.arm, roles.outcome, *(roles.context or ()), *roles.categorical, *named]
+    wanted = [
+        roles.arm,
+        roles.outcome,
+        *(roles.context or ()),
+        *roles.categorical,
+        *named,
+        *filter(None, [roles.id, roles.trials, roles.weight]),
+    ]
     with inputs.source(path, wanted, reading) as source:
         payoff = declaring.payoff_column(declared, source.header)
         context = () if roles.context is None and (declared.model or "").lower() == "bernoulli" else roles.context
         reserved = (*named, *filter(None, [payoff]))
-        yield Log(source, roles.arm, roles.outcome, context, roles.categorical, reserved=reserved)
+        others = {name: getattr(roles, name) for name in ("time", "time_format", "id", "trials", "weight")}
+        yield Log(source, roles.arm, roles.outcome, context, roles.categorical, reserved=reserved, **others)
 
 
 def new_agent(log: Log, declared: Declared) -> Agent:
@@ -67,7 +77,7 @@ def new_agent(log: Log, declared: Declared) -> Agent:
     planner = declaring.planner(declared.planner)
     with output.working("Reading the log's columns"):
         model = declaring.model(declared, log)
-    agent = Agent(model, planner)
+    agent = Agent(model, planner, half_life=declaring.half_life(declared.half_life))
     states.remember(agent, declared, log)
     if left_out := [f"{name} ({reason})" for name, reason in log.left_out.items() if name not in model.schema.names]:
         output.note(f"Left out of the context: {', '.join(left_out)}. To choose the columns, pass --context.")
@@ -82,7 +92,7 @@ def for_agent(log: Log, agent: Agent) -> Log:
     return dataclasses.replace(log, context_names=known if named is None else named)
 
 
-def described(agent: Agent, planner: Any = None) -> list[str]:
+def described(agent: Agent, planner: Planner | None = None) -> list[str]:
     """A line each for the arms, the payoffs, the context and the planner."""
     model, live = agent.model, agent.model.arms.live.positions
     levels = [column.levels for column in model.schema.columns] or [None] * model.schema.width

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -44,7 +44,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def table(columns: Mapping[Any, Sequence[Any]], format: str) -> None:
+def table(columns: Mapping[Any, Iterable[object]], format: str) -> None:
     """Print columns as CSV, or as one JSON object for each row."""
     rows = zip(*(map(_plain, column) for column in columns.values()), strict=True)
     if format == "json":
@@ -57,14 +57,16 @@ def table(columns: Mapping[Any, Sequence[Any]], format: str) -> None:
         writer.writerows(map(_inert, row) for row in rows)
 
 
-def _plain(cell: Any) -> Any:
-    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+def _plain(cell: object) -> object:
+    if isinstance(cell, dict):
+        return {key: _plain(item) for key, item in cell.items()}
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell  # type: ignore[attr-defined]
     return None if cell != cell else cell
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets an apostrophe, which the log reader takes off again."""
-    if isinstance(cell, list | tuple):
+    if isinstance(cell, list | tuple | dict):
         return printable(json.dumps(cell, ensure_ascii=False))
     if not isinstance(cell, str):
         return cell

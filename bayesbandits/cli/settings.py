@@ -26,12 +26,19 @@ class Roles(NamedTuple):
     outcome: str
     context: tuple[str, ...] | None
     categorical: tuple[str, ...]
+    time: str | None = None
+    time_format: str = "ISO8601"
+    id: str | None = None
+    trials: str | None = None
+    weight: str | None = None
 
     @classmethod
-    def of(cls, arm: str, outcome: str, context: list[str] | None, categorical: list[str] | None) -> Roles:
+    def of(
+        cls, arm: str, outcome: str, context: list[str] | None, categorical: list[str] | None, *others: str | None
+    ) -> Roles:
         """Roles from the options as they were typed."""
         names = None if context is None else () if context == ["none"] else split(context)
-        return cls(arm, outcome, names, split(categorical))
+        return cls(arm, outcome, names, split(categorical), *others)  # type: ignore[arg-type]
 
 
 class Declared(NamedTuple):
@@ -41,3 +48,4 @@ class Declared(NamedTuple):
     planner: str | None
     arms: tuple[str, ...] = ()
     payoff: tuple[str, ...] = ()
+    half_life: str | None = None

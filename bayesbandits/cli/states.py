@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from bayesbandits.agent import saving
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import declaring
 from bayesbandits.cli.settings import Declared
 from bayesbandits.logs.reader import Log
+from bayesbandits.models.base import BaseModel
+from bayesbandits.planners.protocol import Planner
 
 _KEY = "command_line"
 
@@ -34,14 +35,14 @@ def opened(path: Path, declared: Declared, may_switch: bool = False) -> Iterator
             agent.planner = planner
 
 
-def built_in_planner(declared: Declared) -> Any:
+def built_in_planner(declared: Declared) -> Planner | None:
     """The planner that `--planner` names, unless that is a custom one."""
     return None if declaring.is_custom(declared.planner) else declaring.planner(declared.planner)
 
 
 def remember(agent: Agent, declared: Declared, log: Log) -> None:
     """Keep what later commands need: the log's columns, and how to build a custom model again."""
-    notes: dict[str, Any] = {"outcome": log.outcome, "context": list(log.layout(agent.model).context)}
+    notes: dict[str, object] = {"outcome": log.outcome, "context": list(log.context_for(agent.model))}
     if declaring.is_custom(declared.model):
         notes |= {"model": declared.model, "arms": agent.model.arms.to_data(), "schema": agent.model.schema.to_data()}
     if declaring.is_custom(declared.planner):
@@ -59,11 +60,13 @@ def outcome_name(agent: Agent) -> str:
     return agent.notes.get(_KEY, {}).get("outcome", "outcome")
 
 
-def _passed_again(path: Path, declared: Declared) -> tuple[Any, Any]:
+def _passed_again(path: Path, declared: Declared) -> tuple[BaseModel | None, Planner | None]:
     if not path.is_file():
         raise ValueError(f"there is no agent's file {path}; make one with `bayesbandits fit`")
     if declared.arms or declared.payoff:
         raise ValueError(f"the agent in {path} has its own arms; leave --arms and --payoff out")
+    if declared.half_life is not None:
+        raise ValueError(f"the agent in {path} keeps the half-life that it was made with; leave --half-life out")
     notes = saving.read_notes(path).get(_KEY, {})
     for option, spec in (("model", declared.model), ("planner", declared.planner)):
         # The stored name is only shown: running it would let a file choose what code runs.
@@ -73,5 +76,5 @@ def _passed_again(path: Path, declared: Declared) -> tuple[Any, Any]:
             )
     if declared.model is not None and not declaring.is_custom(declared.model):
         raise ValueError(f"the agent in {path} has its own model; pass --model only for a custom one, as FILE.py:NAME")
-    model = declared.model and declaring.stored_model(declared.model, notes if "arms" in notes else None)
+    model = declaring.stored_model(declared.model, notes if "arms" in notes else None) if declared.model else None
     return model, declaring.planner(declared.planner) if declaring.is_custom(declared.planner) else None

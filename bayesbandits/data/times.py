@@ -1,9 +1,11 @@
 """Times as users give them, turned into seconds since 1970."""
 
 import datetime
+import warnings
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.api import guess_datetime_format
 
 from bayesbandits.data import cells
 from bayesbandits.data.cells import BadCell
@@ -24,7 +26,7 @@ def seconds_of(times: object, name: str, form: str = ISO) -> np.ndarray:
     for row in np.flatnonzero(column.isna())[:1].tolist():
         raise BadCell(row, name, "the cell is empty; give every row its time")
     column = column.infer_objects()
-    if column.dtype.kind in "iuf":
+    if column.dtype.kind in "iuf" or column.empty:
         seconds = column.to_numpy(float)
         for row in np.flatnonzero(~(np.abs(seconds) < MOST_SECONDS))[:1].tolist():
             raise BadCell(row, name, f"{seconds[row]:g} is not in seconds since 1970; pass those, or datetimes")
@@ -33,13 +35,35 @@ def seconds_of(times: object, name: str, form: str = ISO) -> np.ndarray:
         parsed, has_zone = pd.to_datetime(column, utc=True), np.full(len(column), column.dt.tz is not None)
     else:
         texts = column.astype(str).str.strip()
-        parsed = pd.to_datetime(texts, format=form, utc=True, errors="coerce")
+        parsed = _parsed(texts, form)
+        parsed = _guessed(texts, name, parsed) if form == ISO and pd.isna(parsed[0]) else parsed
         has_zone = texts.str.contains(_ZONE).to_numpy(bool)
     for row in np.flatnonzero(parsed.isna())[:1].tolist():
-        wanted = "such as 2026-03-01 14:30" if form == ISO else f"in the form {form}"
+        wanted = "in a known form, such as 2026-03-01 14:30" if form == ISO else f"in the form {form}"
         raise BadCell(row, name, f"{column[row]!r:.60} is not a time {wanted}")
     seconds = (parsed - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float)
     return np.where(has_zone, seconds, _as_local(seconds))
+
+
+def _parsed(texts: pd.Series, form: str) -> pd.Series:
+    return pd.to_datetime(texts, format=form, utc=True, errors="coerce")
+
+
+def _guessed(texts: pd.Series, name: str, otherwise: pd.Series) -> pd.Series:
+    """Times in the form of the first, unless all of them can be read with the day first and with the month first."""
+    with warnings.catch_warnings(action="ignore"):
+        forms = {guess_datetime_format(texts[0], dayfirst=dayfirst) for dayfirst in (False, True)}
+    # Where points stand between the parts, the day comes first. A year that comes first is followed by its month.
+    usual = [
+        form
+        for form in forms
+        if form and "%Y" in form and not form.startswith("%m.") and form[3:5] + form[:2] != "%d%Y"
+    ]
+    readings = sorted((_parsed(texts, form) for form in usual), key=lambda times: times.isna().sum())
+    if len(readings) == 2 and readings[1].notna().all():
+        for row in np.flatnonzero(readings[0] != readings[1])[:1].tolist():
+            raise BadCell(row, name, f"{texts[row]!r:.60} may have the day or the month first")
+    return readings[0] if readings else otherwise
 
 
 def _as_local(seconds: np.ndarray) -> np.ndarray:

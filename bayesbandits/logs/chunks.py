@@ -5,12 +5,15 @@ import dataclasses
 import difflib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from bayesbandits.agent.row_ids import id_texts
 from bayesbandits.data import BadCell, Schema, cells
 from bayesbandits.data.labels import loosely
+from bayesbandits.data.records import Label
+from bayesbandits.data.times import ISO, MOST_SECONDS, seconds_of
 from bayesbandits.logs.spelling import Spelling, tidy
 
 # A million cells of text take about 60 MB.
@@ -34,7 +37,7 @@ class Chunk:
     # The columns that a frame or a Parquet file declares to be categories, and those that it declares to be text.
     categories: frozenset[str] = frozenset()
     typed_text: frozenset[str] = frozenset()
-    # How many rows among these were passed over: empty ones, or those that `only` left out.
+    # How many empty rows among these were passed over.
     passed_over: int = 0
     # If some rows were left out: each row's place among those that were read.
     offsets: np.ndarray | None = None
@@ -47,9 +50,8 @@ class Chunk:
     def only(self, kept: np.ndarray) -> Chunk:
         """The rows that a mask selects, which keep their places."""
         columns = {name: column[kept] for name, column in self.columns.items()}
-        return dataclasses.replace(
-            self, columns=columns, size=int(kept.sum()), offsets=np.flatnonzero(kept), passed_over=int(np.sum(~kept))
-        )
+        offsets = np.flatnonzero(kept) if self.offsets is None else self.offsets[kept]
+        return dataclasses.replace(self, columns=columns, size=len(offsets), offsets=offsets)
 
     def place(self, row: int) -> str:
         """Where a user finds a row."""
@@ -79,12 +81,31 @@ class Chunk:
         with self.located():
             return self.spelling_of(name).numbers(self.columns[name], name, fix)
 
+    def times(self, name: str, form: str) -> np.ndarray:
+        """A column of times in this form, as seconds since 1970. Numbers count from then, in seconds or finer units."""
+        codes, texts = self.spelling.texts(self.columns[name])
+        with self.located():
+            self._require_filled(name, np.array([not text for text in texts])[codes])
+            numbers = self.spelling.plain_numbers(self.columns[name]) if form == ISO else None
+            if numbers is not None and numbers.min() >= MOST_SECONDS / 1000:
+                return numbers / 1000.0 ** np.floor(np.log10(numbers / MOST_SECONDS) / 3 + 1)
+            try:
+                return seconds_of(texts, name, form)[codes]
+            except BadCell as bad:
+                fix = "pass its form, such as --time-format '%d/%m/%Y %H:%M', or --time none to do without times"
+                raise BadCell(int(np.argmax(codes == bad.row)), name, f"{bad.problem}; {fix}") from None
+
+    def ids(self, name: str) -> list[str]:
+        """A column of row ids."""
+        with self.located():
+            return id_texts(self.texts(name) if self.columns[name].dtype == object else self.columns[name], name)
+
     def texts(self, name: str) -> np.ndarray:
         """A column as text."""
         codes, texts = self.spelling.texts(self.columns[name])
         return np.array(texts, object)[codes]
 
-    def labels(self, name: str, labels: Sequence[Any], required: bool = True) -> np.ndarray:
+    def labels(self, name: str, labels: Sequence[Label | None], required: bool = True) -> np.ndarray:
         """A column with each cell replaced by the label that it spells, if there is one."""
         codes, texts = self.spelling.texts(self.columns[name])
         found = np.empty(len(texts), object)
@@ -96,7 +117,7 @@ class Chunk:
                 raise BadCell(None, name, str(error)) from None
         return found[codes]
 
-    def contexts(self, schema: Schema, names: Sequence[str]) -> Any:
+    def contexts(self, schema: Schema, names: Sequence[str]) -> dict | np.ndarray | None:
         """What a model with this schema takes as contexts, from the columns `names` in the schema's order."""
         if not schema.columns:
             return np.column_stack([self.numbers(name) for name in names]) if names else None
@@ -105,7 +126,7 @@ class Chunk:
             for column, name in zip(schema.columns, names, strict=True)
         }
 
-    def _levels(self, name: str, levels: Sequence[Any]) -> np.ndarray:
+    def _levels(self, name: str, levels: Sequence[Label | None]) -> np.ndarray:
         found = self.labels(name, levels, required=False)
         if unseen := sorted(set(found) - {*levels, ""}):
             known = cells.listed([level for level in levels if level is not None], 6)

@@ -51,6 +51,14 @@ class CsvFile:
             yield Chunk(columns, spelling, self.name, start, len(grid), lines, passed_over=blank)
             start += len(grid)
 
+    def content(self) -> Iterator[bytes]:
+        """The text in blocks, the same however the file is packed or encoded and its lines are ended."""
+        block = ""
+        with self._opened() as text:
+            for block in iter(lambda: text.read(2**20), ""):
+                yield block.encode(errors="surrogatepass")
+        yield b"" if block.endswith("\n") else b"\n"
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[TextIO]:
         try:

@@ -3,35 +3,56 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import operator
 import tempfile
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, cast
 
 import jax
 import numpy as np
 from rich.console import Console
 
-from bayesbandits.agent.agent import Agent
-from bayesbandits.beliefs.parametric import Evidence, Parametric
-from bayesbandits.beliefs.passes import fit_in_passes
+from bayesbandits.agent.agent import Agent, access_of
+from bayesbandits.agent.updating import Dating, Intake
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Rows
+from bayesbandits.inference.evidence import Evidence, Summing
 from bayesbandits.inference.history import History, chunks
 from bayesbandits.logs.chunks import BadLog, Part
-from bayesbandits.logs.csv_files import CsvFile
+from bayesbandits.logs.columns import Block, Columns
 from bayesbandits.logs.extras import require
-from bayesbandits.logs.reader import Layout, Log
+from bayesbandits.logs.known_files import without_known
+from bayesbandits.logs.reader import Log
+from bayesbandits.logs.sources import Source
+from bayesbandits.logs.typed_parts import FrameRows, ParquetRows
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 # The sample always holds the log's first rows, from which a default linear model takes its unit.
 _FIRST_ROWS = 1024
 
 
-def learn_from_log(agent: Agent, log: Log, *, progress: bool = True) -> int:
-    """Teach an agent every row of a log, in bounded memory, and return the number of rows.
+class Report(NamedTuple):
+    """What came of a log's rows."""
+
+    learned: int
+    skipped: dict[str, int]  # by the reason
+    time: str | None  # the column that dated them
+
+    @property
+    def skips(self) -> list[str]:
+        """A sentence for each reason why rows were skipped."""
+        return [f"Skipped {count:,} row{'s' * (count != 1)} {why}." for why, count in self.skipped.items() if count]
+
+
+def learn_from_log(agent: Agent, log: Log, *, progress: bool = True, again: bool = False) -> int:
+    """Teach an agent a log's rows, in bounded memory.
 
     A log that fits the agent's history is learned exactly as by `agent.update`. For a longer one, a conjugate belief
     sums sufficient statistics, and a Laplace belief sums gradients and Hessians once for each Newton step. Its last
@@ -41,77 +62,113 @@ def learn_from_log(agent: Agent, log: Log, *, progress: bool = True) -> int:
         agent: The agent, whose model says which context columns are read.
         log: What `read_log` returned. With its `client`, the workers read and sum, and only sums come back.
         progress: Whether to show the pass and the rows read, in a terminal.
+        again: Learn a file even if the agent has learned one with the same content.
+
+    Returns:
+        The number of rows that were learned. A warning counts any that were skipped, and says why.
     """
+    report = learn(agent, log, progress, again)
+    if report.skips:
+        warnings.warn(" ".join(report.skips), stacklevel=2)
+    return report.learned
+
+
+def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
+    """The same, with a report in place of the warning."""
     if not isinstance(log, Log):
         raise ValueError(f"log is {log!r:.80}; pass bb.read_log(source, arm, outcome)")
-    learned = 0
-    with Console(stderr=True, quiet=not progress).status("Reading the log") as status:
-        layout = log.layout(agent.model)
-
-        def learn(belief: Belief, history: History) -> Belief:
-            nonlocal learned
-            before, reader = history.count, _Reader(agent.model, layout, status.update)
-            if isinstance(belief, Parametric):
-                belief = _sum_up(belief, history, log, reader)
-            else:
-                for rows in reader.whole(log):
-                    belief = history.learn(belief, rows)
-            learned = history.count - before
-            return belief
-
-        agent.absorb(learn, layout.context)
-    return learned
+    with Console(stderr=True, quiet=not progress).status("Reading the log") as status, access_of(agent) as state:
+        columns, intake, whole = log.columns(state.model, state.forgets_by_clock), Intake(state), log.source
+        source, files = without_known(whole, [log.arm, log.outcome], {} if again else state.files)
+        reader = _Reader(source, state.model, columns, intake, status.update)
+        # Ids are compared in one place, so their rows are read here.
+        client = log.client if columns.id is None else None
+        if not source.parts:
+            learned = 0
+        elif state.learner.history.summing is None or (state.forgets and not state.forgets_by_clock):
+            intake.learn_in_turn((block.rows for block in reader.blocks()), columns.time is not None)
+            learned = reader.learned
+        else:
+            learned = _sum_up(reader, client, state.learner.history.capacity)
+        skipped = {"whose ids were already learned": reader.repeats}
+        if source is not whole:
+            new = learned + reader.repeats
+            skipped["of files that were already learned"] = whole.count(log.arm) - new
+        if log.is_ledger:
+            every = dataclasses.replace(whole, through=None).count(log.arm)
+            skipped["of decisions without a final outcome"] = every - learned - sum(skipped.values())
+        intake.finish(files)
+        state.name_context(columns.context)
+    return Report(learned, skipped, columns.time)
 
 
 @dataclasses.dataclass
 class _Reader:
+    """Reads a log's rows on this machine, and shows how far it has come."""
+
+    source: Source
     model: BaseModel
-    layout: Layout
+    columns: Columns
+    intake: Intake
     show: Callable[[str], None]
     passes: int = 0
+    # Of the log's rows in the last pass.
+    learned: int = 0
+    repeats: int = 0
 
-    def whole(self, log: Log) -> Iterator[Rows]:
-        return self.shown(self.layout.rows(chunk, self.model) for chunk in log.source.chunks(self.layout.names))
-
-    def shown(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
+    def blocks(self) -> Iterator[Block]:
         self.next_pass()
-        count = 0
-        for rows in blocks:
-            count += len(rows.arm)
-            self.show(f"Pass {self.passes}: {count:,} rows")
-            yield rows
+        self.learned = self.repeats = 0
+        for chunk in self.source.chunks(self.columns.names):
+            block = self.columns.block(chunk, self.model, self.intake.dating, self.intake.unseen)
+            self.learned, self.repeats = self.learned + block.size, self.repeats + chunk.size - block.size
+            self.show(f"Pass {self.passes}: {self.learned + self.repeats:,} rows")
+            yield block
 
     def next_pass(self) -> None:
         self.passes += 1
         self.show(f"Pass {self.passes}")
 
 
-def _sum_up(belief: Parametric, history: History, log: Log, reader: _Reader) -> Belief:
+def _sum_up(reader: _Reader, client: Client | None, capacity: int) -> int:
+    """Learn the log as one batch if it fits the history, and else in passes. Returns the number of its rows."""
+    intake, source = reader.intake, reader.source
     with contextlib.ExitStack() as stack:
-        if log.client is not None:
-            cluster = _Cluster(log, reader, belief)
-            outline, evidence_at = cluster.outline(history.capacity), cluster.evidence
+        # Parsing text again for every pass would cost far more than the sums, and ids pass only once.
+        keeps = client is None and (
+            reader.columns.id or any(not isinstance(part, ParquetRows | FrameRows) for part in source.parts)
+        )
+        spool = _Spool(stack.enter_context(tempfile.TemporaryFile())) if keeps else None
+        cluster = None if client is None else _Cluster(reader, client)
+        if cluster:
+            outline = cluster.outline(capacity)
         else:
-            # Parsing text again for every pass would cost far more than the sums.
-            is_text = any(isinstance(part, CsvFile) for part in log.source.parts)
-            spool = _Spool(stack.enter_context(tempfile.TemporaryFile())) if is_text else None
-            outline = _Outline.of(spool.written(reader.whole(log)) if spool else reader.whole(log), history.capacity)
+            outline = _Outline.of(spool.written(reader.blocks()) if spool else reader.blocks(), capacity)
 
-            def evidence_at(belief: Parametric) -> _Sum:
-                return _Sum.of(reader.shown(spool.read()) if spool else reader.whole(log), belief)
-
-        if outline.last is None or outline.count <= history.capacity:
-            return belief if outline.last is None else history.learn(belief, outline.last)
-
-        def summarise_all(belief: Parametric) -> Evidence:
-            total = evidence_at(belief)
-            if total.count != outline.count:
-                raise BadLog(f"{log.source.name} changed while it was being read; learn from a copy of it")
+        def summarise_all(belief: Belief) -> Evidence:
+            if cluster:
+                total = cluster.evidence(belief)
+            elif spool:
+                reader.next_pass()
+                total = _Sum.of(spool.read(), belief, intake.dating)
+            else:
+                total = _Sum.of((block.rows for block in reader.blocks()), belief, intake.dating)
+            if total.count != outline.count or total.evidence is None:
+                raise BadLog(f"{source.name} changed while it was being read; learn from a copy of it")
             return total.evidence
 
-        fitted = fit_in_passes(belief, summarise_all, start=history.copy().learn(belief, outline.sample))
-    history.count_folded(fitted, outline.count, recent=outline.last)
-    return fitted
+        def in_passes(belief: Belief, history: History) -> Belief:
+            assert history.summing and outline.last and outline.sample
+            start = history.copy().learn(belief, intake.dating.aged(outline.sample))
+            fitted = history.summing.inference.fit_in_passes(belief, summarise_all, start)
+            history.summing.count_folded(fitted, outline.count, recent=intake.dating.aged(outline.last))
+            return fitted
+
+        if outline.count > capacity:
+            intake.absorb(in_passes, lambda: math.ceil(outline.observations))
+        elif outline.last is not None:
+            intake.learn(outline.last, has_times=reader.columns.time is not None)
+    return outline.log_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,31 +177,31 @@ class _Outline:
 
     size: int
     count: int = 0
-    last: Any = None
-    sample: Any = None
-    lots: Any = None
+    log_rows: int = 0  # the log's own rows behind that count
+    observations: float = 0
+    last: Rows | None = None
+    sample: Rows | None = None
+    lots: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
 
     @classmethod
-    def of(cls, blocks: Iterable[Rows], size: int) -> _Outline:
+    def of(cls, blocks: Iterable[Block], size: int) -> _Outline:
         total = cls(size)
-        for rows in blocks:
+        for rows, log_rows in blocks:
             lots = np.random.default_rng(zlib.crc32(rows.outcome.tobytes(), total.count)).random(len(rows.arm))
-            total += cls(size, len(lots), rows, rows, lots)
+            total += cls(size, len(lots), log_rows, rows.count.sum(), rows, rows, lots)
         return total
 
     def __add__(self, later: _Outline) -> _Outline:
-        both = [outline for outline in (self, later) if outline.count]
-        if not both:
-            return self
-        lots = np.concatenate([outline.lots for outline in both])
+        sums = self.count + later.count, self.log_rows + later.log_rows, self.observations + later.observations
+        if not sums[0]:
+            return _Outline(self.size, *sums)
+        lots = np.concatenate([self.lots, later.lots])
         ranked = np.where(np.arange(len(lots)) < _FIRST_ROWS, -1, lots)
         kept = np.sort(np.argpartition(ranked, min(self.size, len(lots) - 1))[: self.size])
-        last = _joined([outline.last for outline in both], slice(-self.size, None))
-        return _Outline(self.size, self.count + later.count, last, _joined([o.sample for o in both], kept), lots[kept])
-
-
-def _joined(blocks: list[Rows], index: Any) -> Rows:
-    return Rows._make(np.concatenate(parts)[index] for parts in zip(*blocks, strict=True))
+        last = Rows.joined(filter(None, [self.last, later.last])).take(slice(-self.size, None))
+        return _Outline(
+            self.size, *sums, last, Rows.joined(filter(None, [self.sample, later.sample])).take(kept), lots[kept]
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,19 +209,22 @@ class _Sum:
     """The evidence of some rows, which adds in float64 wherever it is."""
 
     count: int = 0
-    evidence: Evidence = None
+    evidence: Evidence | None = None
 
     @classmethod
     @in_float64
-    def of(cls, blocks: Iterable[Rows], belief: Parametric) -> _Sum:
-        total = cls()
+    def of(cls, blocks: Iterable[Rows], belief: Belief, dating: Dating) -> _Sum:
+        total, inference = cls(), cast(Summing, belief.inference)
         for rows in blocks:
-            total += cls(len(rows.arm), functools.reduce(operator.add, map(belief.summarise, chunks(rows))))
+            for piece in chunks(dating.aged(rows)):
+                total += cls(0, inference.summarise(belief, piece))
+            total += cls(len(rows.arm))
         return total
 
     @in_float64
     def __add__(self, other: _Sum) -> _Sum:
-        evidence = functools.reduce(operator.add, [part.evidence for part in (self, other) if part.count] or [None])
+        both = [part.evidence for part in (self, other) if part.evidence is not None]
+        evidence = functools.reduce(operator.add, both) if both else None
         # Fetching waits for JAX, so blocks of rows do not pile up in its queue.
         return _Sum(self.count + other.count, jax.device_get(evidence))
 
@@ -176,12 +236,12 @@ class _Spool:
     file: BinaryIO
     blocks: int = 0
 
-    def written(self, blocks: Iterable[Rows]) -> Iterator[Rows]:
-        for rows in blocks:
-            for part in rows:
+    def written(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            for part in block.rows:
                 np.save(self.file, part)
             self.blocks += 1
-            yield rows
+            yield block
 
     def read(self) -> Iterator[Rows]:
         self.file.seek(0)
@@ -191,36 +251,39 @@ class _Spool:
 class _Cluster:
     """The same passes as tasks, one for each part of the log."""
 
-    def __init__(self, log: Log, reader: _Reader, belief: Parametric) -> None:
-        self._log, self._reader = log, reader
+    def __init__(self, reader: _Reader, client: Client) -> None:
+        self._reader, self._client = reader, client
         # A model is compiled by its identity, so each worker must unpack it once, not once for each task.
-        self._packed = require("cloudpickle", "dask", "a cluster").dumps((reader.model, reader.layout, belief))
+        job = (reader.model, reader.columns, reader.intake.dating)
+        self._packed = require("cloudpickle", "dask", "a cluster").dumps(job)
 
     def outline(self, size: int) -> _Outline:
         return self._total(functools.partial(_outline_of_part, self._packed, size))
 
-    def evidence(self, belief: Parametric) -> _Sum:
+    def evidence(self, belief: Belief) -> _Sum:
         return self._total(functools.partial(_evidence_of_part, self._packed, jax.device_get(jax.tree.leaves(belief))))
 
-    def _total(self, summarise: Callable[[Part], Any]) -> Any:
+    def _total[T](self, summarise: Callable[[Part], T]) -> T:
         self._reader.next_pass()
-        return self._log.source.total(summarise, self._log.client)
+        return self._reader.source.total(summarise, self._client)
 
 
 @functools.lru_cache(maxsize=2)
 @in_float64
-def _unpacked(packed: bytes) -> tuple[BaseModel, Layout, Parametric]:
+def _unpacked(packed: bytes) -> tuple[BaseModel, Columns, Dating]:
     return require("cloudpickle", "dask", "a cluster").loads(packed)
 
 
-def _rows_of_part(packed: bytes, part: Part) -> Iterator[Rows]:
-    model, layout, _ = _unpacked(packed)
-    return (layout.rows(chunk, model) for chunk in part.chunks(layout.names))
+def _blocks_of_part(packed: bytes, part: Part) -> Iterator[Block]:
+    model, columns, dating = _unpacked(packed)
+    return (columns.block(chunk, model, dating) for chunk in part.chunks(columns.names))
 
 
 def _outline_of_part(packed: bytes, size: int, part: Part) -> _Outline:
-    return _Outline.of(_rows_of_part(packed, part), size)
+    return _Outline.of(_blocks_of_part(packed, part), size)
 
 
 def _evidence_of_part(packed: bytes, leaves: list[np.ndarray], part: Part) -> _Sum:
-    return _Sum.of(_rows_of_part(packed, part), jax.tree.unflatten(jax.tree.structure(_unpacked(packed)[2]), leaves))
+    model, _, dating = _unpacked(packed)
+    belief = jax.tree.unflatten(jax.tree.structure(model.prior()), leaves)
+    return _Sum.of((block.rows for block in _blocks_of_part(packed, part)), belief, dating)

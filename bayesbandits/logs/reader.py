@@ -1,22 +1,31 @@
 """`read_log`: a log with its columns' roles, ready to build a model from and to learn from."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayesbandits.data import Schema, cells
-from bayesbandits.data.ledger import has_ledger_columns
-from bayesbandits.data.records import Rows
+from bayesbandits.data.labels import loosely
+from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, has_ledger_columns
+from bayesbandits.data.records import Label
+from bayesbandits.data.times import ISO
 from bayesbandits.data.titles import entry_order
-from bayesbandits.logs.chunks import BadLog, Chunk, positions
+from bayesbandits.logs.chunks import BadLog, Chunk, Part, positions
+from bayesbandits.logs.columns import Columns
 from bayesbandits.logs.sources import Source
-from bayesbandits.logs.spelling import Spelling
-from bayesbandits.logs.survey import Survey, role_by_name
+from bayesbandits.logs.spelling import Spelling, tidy
+from bayesbandits.logs.survey import Survey, is_time, role_by_name
 from bayesbandits.models.base import BaseModel
+
+_SAMPLE = 200
+# Dates that describe a person or a product, and so are not when the decision was made.
+_OTHER_TIME = re.compile(r"birth|\bdob\b|sign.?up|regist|join|since|expir|releas|publish", re.IGNORECASE)
 
 
 def read_log(
@@ -26,6 +35,11 @@ def read_log(
     context: Sequence[str] | None = None,
     *,
     categorical: Sequence[str] = (),
+    time: str | None = None,
+    time_format: str = ISO,
+    id: str | None = None,
+    trials: str | None = None,
+    weight: str | None = None,
     encoding: str = "utf-8",
     decimal: str | None = None,
     missing: Sequence[str] = (),
@@ -39,15 +53,20 @@ def read_log(
         outcome: The column of their outcomes.
         context: The context's columns. By default all the others, less ids, times and propensities.
         categorical: Columns whose numbers are names, such as a store's number.
+        time: The column of the decisions' times, or `"none"`. By default it is found by its name or its cells.
+        time_format: How they are written, such as `"%d/%m/%Y"`, where that could be read in two ways.
+        id: A column of row ids, each of which an agent learns only once. Only an agent's ledger has one by default.
+        trials: For aggregated rows: the column of trials, whose total is then in `outcome`.
+        weight: The column that says how many equal rows each stands for.
         encoding: The encoding of CSV files.
         decimal: The decimal mark, `"."` or `","`, for files whose cells do not show it.
         missing: Words that stand for an empty cell, such as `"NA"`.
         client: A `distributed.Client`, whose workers then read the rows. They must see the same paths.
     """
     context, categorical = None if context is None else _names(context), _names(categorical)
-    wanted = [arm, outcome, *(context or ()), *categorical]
+    wanted = [arm, outcome, *(context or ()), *categorical, *filter(None, [id, trials, weight])]
     opened = Source.of(source, wanted, encoding, Spelling(decimal, _names(missing)))
-    return Log(opened, arm, outcome, context, categorical, client)
+    return Log(opened, arm, outcome, context, categorical, client, (), time, time_format, id, trials, weight)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,11 +81,25 @@ class Log:
     client: Any = None
     # Columns with another role, such as the propensity, which are therefore no context.
     reserved: tuple[str, ...] = ()
+    time: str | None = None
+    time_format: str = ISO
+    id: str | None = None
+    trials: str | None = None
+    weight: str | None = None
 
     def __post_init__(self) -> None:
         roles = [self.arm, self.outcome, *(self.context_names or ())]
         if len(self._titles(roles)) < len(roles):
             raise ValueError(f"the arm, outcome and context are {cells.listed(roles)}; name each column only once")
+        if self.trials and self.weight:
+            raise ValueError("--trials and --weight both say how often a row counts; pass one of them")
+        if len(self._titles([self.arm, self.outcome, *self._further])) < 2 + len(self._further):
+            raise ValueError(
+                f"{cells.listed([self.arm, self.outcome, *self._further])} need a column each; name others"
+            )
+        if self.is_ledger and self.source.through is None:
+            closed = functools.partial(ClosedDecisions, outcome=self.outcome)
+            object.__setattr__(self, "source", dataclasses.replace(self.source, through=closed))
 
     def __repr__(self) -> str:
         return f"Log({self.source.name!r}, arm={self.arm!r}, outcome={self.outcome!r})"
@@ -77,7 +110,7 @@ class Log:
         return self._survey.count
 
     @functools.cached_property
-    def arms(self) -> list[Any]:
+    def arms(self) -> list[Label]:
         """The sorted labels of the arms that were played: numbers if all are, and otherwise names as typed."""
         if self._survey.summary_row:
             raise BadLog(self._survey.summary_row)
@@ -122,11 +155,49 @@ class Log:
         numbered = [column.name for column in self.context.columns if any(map(cells.is_number, column.levels or ()))]
         return table.assign(**{name: table[name].replace("", None).astype("category") for name in numbered})
 
-    def layout(self, model: BaseModel) -> Layout:
-        """The columns that hold what this model learns from."""
+    def columns(self, model: BaseModel, needs_times: bool = False) -> Columns:
+        """The columns that hold what this model learns from. With `needs_times`, doubtful times are an error."""
+        context, time = self.context_for(model), None
+        needs_times |= self.time is not None
+        with contextlib.nullcontext() if needs_times else contextlib.suppress(BadLog):
+            time = self.time_column()
+        time = None if self.time is None and time in context else time
+        id = self.id or ("id" if self.is_ledger else None)
+        return Columns(
+            self.arm, self.outcome, context, time, self.time_format, needs_times, id, self.trials, self.weight
+        )
+
+    def time_column(self) -> str | None:
+        """The column that was named for the times, or else the one that holds some, by its name or its first cells."""
+        if self.time is not None:
+            return None if self.time == "none" else self.time
+        if self.is_ledger and "time" in self.source.header:
+            return "time"
+        titles = [title for title in self.source.header if self.source.header.count(title) == 1]
+        first = next(self.source.chunks(titles), None)
+
+        def holds_times(title: str) -> bool:
+            texts = [] if first is None else [tidy(cell) for cell in first.columns[title][:_SAMPLE].tolist()]
+            return role_by_name(title) == "a time" or 2 * sum(map(is_time, texts)) > len(texts)
+
+        own = self._titles([self.arm, self.outcome])
+        found = [title for title in titles if title not in own and holds_times(title) and not _OTHER_TIME.search(title)]
+        if len(found) > 1:
+            raise BadLog(
+                f"{cells.listed(found)} all hold times; name that of the decision in --time, or pass --time none"
+            )
+        return found[0] if found else None
+
+    @property
+    def is_ledger(self) -> bool:
+        """Whether the log is an agent's ledger."""
+        return has_ledger_columns(self.source.header)
+
+    def context_for(self, model: BaseModel) -> tuple[str, ...]:
+        """The columns that hold this model's context, in its order."""
         schema = model.schema
         if schema.columns or not schema.width:
-            return Layout(self.arm, self.outcome, tuple(map(str, schema.names)))
+            return tuple(map(str, schema.names))
         names = self.context.names if self.context_names is None else self.context_names
         if self.context_names is None and schema.titles and set(schema.titles) <= set(self.source.header):
             names = schema.titles
@@ -136,7 +207,11 @@ class Log:
                 "name that many columns in --context, in the model's order"
             )
         order = entry_order(names, schema.titles, schema.names)
-        return Layout(self.arm, self.outcome, tuple(names[at] for at in order))
+        return tuple(names[at] for at in order)
+
+    @property
+    def _further(self) -> list[str]:
+        return [name for name in (self.time, self.id, self.trials, self.weight) if name not in (None, "none")]  # type: ignore[misc]
 
     def _titles(self, names: Sequence[str]) -> set[str]:
         return {self.source.header[at] for at in positions(self.source.header, names, self.source.name).values()}
@@ -146,12 +221,12 @@ class Log:
         return self._titles([name]) <= self._titles(self.categorical)
 
     def _role(self, name: str) -> str | None:
-        is_ledger = has_ledger_columns(self.source.header)
-        return "the ledger's own" if is_ledger and name in ("status", "available") else role_by_name(name)
+        is_own = self.is_ledger and name in ("status", "available", CHOSEN, ARM_CONTEXTS)
+        return "the ledger's own" if is_own else role_by_name(name)
 
     @functools.cached_property
     def _others(self) -> list[str]:
-        taken = self._titles([self.arm, self.outcome, *self.reserved])
+        taken = self._titles([self.arm, self.outcome, *self.reserved, *self._further])
         return [title for title in self.source.header if title and title not in taken]
 
     @functools.cached_property
@@ -170,28 +245,25 @@ class Log:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """The columns that hold a model's arm, outcome and context."""
+class ClosedDecisions:
+    """A ledger without its open decisions, unless the user has filled their outcomes in."""
 
-    arm: str
+    part: Part
     outcome: str
-    context: tuple[str, ...]
+    # With this column named, decisions that were overridden are left out too, since they have none.
+    propensity: str | None = None
 
-    @property
-    def names(self) -> list[str]:
-        """All those columns."""
-        return [self.arm, self.outcome, *self.context]
+    def header(self) -> list[str]:
+        return self.part.header()
 
-    def cells(self, chunk: Chunk, model: BaseModel) -> tuple[Any, Any, np.ndarray]:
-        """A chunk's contexts, arms and outcomes, as `Agent.update` takes them."""
-        as_numbers = model.any_number and model.arms.numeric
-        arms = chunk.numbers(self.arm) if as_numbers else chunk.labels(self.arm, model.arms.labels)
-        return chunk.contexts(model.schema, self.context), arms, chunk.numbers(self.outcome)
-
-    def rows(self, chunk: Chunk, model: BaseModel) -> Rows:
-        """A chunk's rows, checked and encoded."""
-        with chunk.located(arm=self.arm, outcome=self.outcome):
-            return model.rows(*self.cells(chunk, model))
+    def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
+        for chunk in self.part.chunks([*names, "status", self.outcome, *filter(None, [self.propensity])]):
+            status, is_own = chunk.texts("status"), loosely(self.outcome) == "outcome"
+            kept = np.isin(status, CLOSED) | ((chunk.texts(self.outcome) != "") & ~(is_own & (status == "held")))
+            if self.propensity is not None and CHOSEN in self.header():
+                kept &= chunk.texts(self.propensity) != ""
+            if kept.any():
+                yield chunk.only(kept)
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:

@@ -29,7 +29,9 @@ _LOG_NAME = re.compile(rf".*\.(parquet|pq|[ct]sv({'|'.join(map(re.escape, OPENER
 _OTHER_TABLE = re.compile(
     r".*\.(gz|bz2|xz|zstd?|zip|7z|lz4|br|snappy|xls[xmb]?|ods|orc|avro|feather|arrow)", re.IGNORECASE
 )
-_NO_TABLE = re.compile(r"(readme|licen[cs]e).*|.*\.(md|py|ipynb|html|png|pdf|crc|db|db-journal)", re.IGNORECASE)
+_NO_TABLE = re.compile(
+    r"(readme|licen[cs]e).*|.*\.(md|py|ipynb|html|png|pdf|crc|db|db-(journal|wal|shm))", re.IGNORECASE
+)
 _FAN_IN = 8
 
 
@@ -77,6 +79,10 @@ class Source:
         """All rows in order, with these columns, one part in memory at a time."""
         for part in self._here():
             yield from part.chunks(names)
+
+    def count(self, name: str) -> int:
+        """The number of rows, found by reading one column."""
+        return sum(chunk.size for chunk in self.chunks([name]))
 
     def total[T](self, summarise: Callable[[Part], T], client: Any = None) -> T:
         """The sum of `summarise` over the parts. With a client, Dask repeats the work of a worker that is lost."""

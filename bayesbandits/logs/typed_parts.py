@@ -69,6 +69,12 @@ class ParquetRows:
                 )
                 start += len(frame)
 
+    def content(self) -> Iterator[bytes]:
+        """The whole file in blocks, and the columns that its folders give it."""
+        yield repr(self._partitions(())).encode()
+        with self.path.open("rb") as file:
+            yield from iter(lambda: file.read(2**20), b"")
+
     def _columns(self) -> list[tuple[str, str]]:
         """Each column's name and DuckDB type. A query renames `y` beside `Y`, so the names come from the schema."""
         with self._query("SELECT name, num_children FROM parquet_schema($path)") as result:

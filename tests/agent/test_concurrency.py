@@ -93,6 +93,7 @@ def test_a_fork_after_jax_has_run_gets_an_error_and_not_a_hang(coins, tmp_path):
 def test_processes_that_share_a_file_and_are_killed_lose_no_acknowledged_outcome(tmp_path):
     tally = kills.run(tmp_path, kills=2, seed=0)
     assert tally.acknowledged > 0 and tally.lost == tally.miscounted == 0
+    assert (tally.kills_of_a_migration, tally.changed_by_a_migration) == (1, 0)
 
 
 POOL = """

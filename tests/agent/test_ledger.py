@@ -59,14 +59,14 @@ def test_repeated_unknown_and_expired_ids_each_get_their_own_error(coins, assert
     assert agent.history.count == 2
 
 
-def test_a_batch_of_outcomes_is_taken_whole_or_not_at_all(coins):
+def test_a_malformed_batch_of_outcomes_changes_nothing(coins):
     agent = bb.Agent(coins, seed=0)
     batch = agent.choose_many(4)
     for ids, outcomes, message in [
         (batch, [1, 0, 2, 0], "row 2, column 'outcome'"),
         (batch, [1, np.nan, 0, 0], "row 1, column 'outcome'"),
         (batch, [1, 0], "4 decisions but 2 outcomes"),
-        (batch.id[[0, 1, 0]], [1, 0, 1], "row 2: .* already observed"),
+        (batch.id[[0, 1, 0]], [1, 0, 2], "row 2, column 'outcome'"),
         ([batch[0], "stranger"], [1, 0], "row 1: unknown"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,0 +1,99 @@
+"""Which columns of a log hold what a model learns from, and the rows that they make."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesbandits.agent.inputs import with_counts
+from bayesbandits.agent.updating import Dating
+from bayesbandits.data import BadCell
+from bayesbandits.data.records import Rows
+from bayesbandits.data.times import ISO
+from bayesbandits.logs.chunks import BadLog, Chunk
+from bayesbandits.models.base import BaseModel
+
+# From rows and their ids to a mask of those that are to be learned.
+type Filter = Callable[[Rows, Sequence[str]], np.ndarray]
+
+
+class Block(NamedTuple):
+    """Encoded rows, and the number of the log's rows behind them: one with trials makes two."""
+
+    rows: Rows
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The column in each role. Those that a log lacks are None."""
+
+    arm: str
+    outcome: str
+    context: tuple[str, ...]
+    time: str | None = None
+    time_format: str = ISO
+    # Otherwise times were not asked for and change no weight, so those that cannot be read are done without.
+    needs_times: bool = False
+    id: str | None = None
+    trials: str | None = None
+    weight: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """All those columns."""
+        return [self.arm, self.outcome, *self.context, *filter(None, [self.time, self.id, self.trials, self.weight])]
+
+    def cells(self, chunk: Chunk, model: BaseModel) -> tuple[dict | np.ndarray | None, np.ndarray, np.ndarray]:
+        """A chunk's contexts, arms and outcomes, as `Agent.update` takes them."""
+        as_numbers = model.any_number and model.arms.numeric
+        arms = chunk.numbers(self.arm) if as_numbers else chunk.labels(self.arm, model.arms.live.labels)
+        return chunk.contexts(model.schema, self.context), arms, chunk.numbers(self.outcome)
+
+    def block(self, chunk: Chunk, model: BaseModel, dating: Dating, unseen: Filter | None = None) -> Block:
+        """A chunk's rows, checked, encoded and dated. If they have ids, only those that `unseen` lets through."""
+        with chunk.located(arm=self.arm, outcome=self.outcome, times=self.time or ""):
+            contexts, arms, outcomes = self.cells(chunk, model)
+            if self.trials is not None:
+                trials = chunk.numbers(self.trials)
+                outcomes, higher = self._per_trial(outcomes, trials, model)
+            rows = model.rows(contexts, arms, outcomes)
+            if self.time is not None:
+                with contextlib.nullcontext() if self.needs_times else contextlib.suppress(BadLog):
+                    rows = rows._replace(time=chunk.times(self.time, self.time_format))
+            if self.weight is not None:
+                rows = with_counts(rows, chunk.numbers(self.weight), self.weight)
+            rows = dating.dated(rows)
+        kept = np.ones(chunk.size, bool) if self.id is None or unseen is None else unseen(rows, chunk.ids(self.id))
+        size = int(kept.sum())
+        if self.trials is not None:
+            rows, kept = rows.take(np.repeat(np.arange(chunk.size), 2)), np.repeat(kept, 2)
+            rows.outcomes[1::2] += 1
+            rows = with_counts(rows, np.column_stack([trials - higher, higher]).ravel(), self.trials)
+        kept &= rows.count > 0
+        return Block(rows if kept.all() else rows.take(kept), size)
+
+    def _per_trial(self, totals: np.ndarray, trials: np.ndarray, model: BaseModel) -> tuple[np.ndarray, np.ndarray]:
+        """Totals spread as evenly as can be: what every trial gets, and how many trials get one more.
+
+        The likelihood of successes, and that of Poisson counts, depends on nothing but the total.
+        """
+        assert self.trials is not None
+        typical, value = model.schema.typical, model.arms.table.value.item(0)
+        possible = [model.outcome_problem(typical, 0, value, outcome) is None for outcome in (0, 0.5, 1, 2)]
+        is_binary = possible == [True, False, True, False]
+        if not (is_binary or (model.recipe or [None])[0] == "poisson"):
+            raise ValueError(
+                "--trials needs outcomes of 0 or 1, or the poisson model, since a total says nothing of the spread of "
+                "other outcomes; pass the single rows, or name in --weight how often each row occurred"
+            )
+        for name, column in ((self.trials, trials), (self.outcome, totals)):
+            for row in np.flatnonzero((column < 0) | (column % 1 != 0) | (column > 1e15))[:1].tolist():
+                raise BadCell(
+                    row, name, f"{column[row]:g} is not a count; with --trials, pass whole numbers, not rates"
+                )
+        for row in np.flatnonzero((totals > trials) & (is_binary | (trials == 0)))[:1].tolist():
+            raise BadCell(row, self.outcome, f"{totals[row]:g} cannot come of {trials[row]:g} trials; correct that row")
+        return np.divmod(totals, np.maximum(trials, 1))
