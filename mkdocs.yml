@@ -24,6 +24,7 @@ nav:
       - custom-model.md
       - tables.md
       - custom-planner.md
+      - extending.md
       - diagnostics.md
       - simulating.md
       - going-live.md

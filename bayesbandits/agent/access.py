@@ -56,7 +56,8 @@ class Access:
     def save(self, place: saving.Place, overwrite: bool) -> None:
         """Write the agent to a file or a store."""
         with self as state:
-            saving.save(state, place, overwrite, functools.partial(saving.write, state))
+            old, new = saving.save(place, state.saved, overwrite, functools.partial(saving.write, state))
+            state.mark_saved(new, replaced=old)
 
     def close(self) -> None:
         """Let go of any store."""
@@ -121,7 +122,10 @@ class StoredAccess(Access):
         else:
             is_own = own_file is not None and os.path.exists(place) and os.path.samefile(own_file, place)
         if not is_own:
-            saving.save(self.state, place, overwrite, lambda log, _: saving.copy(self.state, self._log, log))
+            state = self.state
+            old, new = saving.save(place, state.saved, overwrite, lambda log, _: saving.copy(state, self._log, log))
+            with self._lock:
+                self.state.mark_saved(new, replaced=old)
 
     def close(self) -> None:
         """Store any change to the notes, and let go of the store."""

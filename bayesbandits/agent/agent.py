@@ -47,6 +47,15 @@ class Agent:
         half_life: The age at which an outcome counts half, measured from its decision. Without it, none is forgotten.
         ledger_size: How many of the latest closed decisions `decisions()` remembers. An opened file keeps them all.
         clock: A function that gives the time, as seconds since 1970 or as a `datetime`; by default the system's.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> agent = bb.Agent(bb.models.bernoulli(["news", "sport"]), seed=0)
+        >>> decision = agent.choose()
+        >>> agent.observe(decision, 1)
+        {}
+        >>> agent.decisions()["status"].tolist()
+        ['learned']
     """
 
     def __init__(
@@ -65,7 +74,15 @@ class Agent:
         self._access = Access(_new(model, planner, seed, settings, _checked_clock(clock)))
 
     def choose(self, context: Any = None, available: Collection[Label] | None = None) -> Decision:
-        """Choose an arm for this context, from the labels in `available` or else from all."""
+        """Choose an arm.
+
+        Args:
+            context: A vector or a table's row, or one for each arm; None for a model without a context.
+            available: The labels to choose among; by default all.
+
+        Returns:
+            The decision, with its `arm`, `id` and `propensity`.
+        """
         with self._access as state:
             arms = state.arms
             offer = arms.everything if available is None else arms.offer(available)
@@ -209,7 +226,10 @@ class Agent:
         return batches.probabilities(planner, situation)[:, arms.positions]
 
     def decisions(self) -> pd.DataFrame:
-        """The ledger: `id`, `time`, `arm`, `propensity`, `status`, `outcome`, `available` and the context's columns."""
+        """The ledger: `id`, `time`, `arm`, `propensity`, `status`, `outcome`, `available` and the context's columns.
+
+        `chosen_arm` follows if any decision was overridden, and `arm_contexts` if any had a context for each arm.
+        """
         return reports.ledger_table(self._access.decisions(), self._access.state.base)
 
     def to_arviz(self, draws: int = 1000, method: str = "belief", context: Any = None, **options: Any) -> xr.DataTree:
@@ -303,7 +323,7 @@ class Agent:
         self._access.notes().replace(notes)
 
     def save(self, path: Place, *, overwrite: bool = False) -> None:
-        """Write a snapshot to one SQLite file, completely or not at all.
+        """Write the agent to one SQLite file or to a `Store`, completely or not at all.
 
         It replaces an earlier snapshot. A file that is not an agent's, or that holds work done through `open` which
         this agent has not seen, is replaced only with `overwrite=True`.
@@ -326,7 +346,7 @@ class Agent:
         One that was given a seed goes on exactly as it would have. Any other draws afresh each time that it is loaded.
 
         Args:
-            path: A file from `save` or `open`.
+            path: A file from `save` or `open`, or a `Store`.
             model: Needed if the model is a custom one, since a file holds no code. It is checked against the file.
             planner: The same for a custom planner.
             seed: Starts another random stream.
@@ -352,7 +372,7 @@ class Agent:
         clock: Clock | None = None,
         **settings: Any,
     ) -> Self:
-        """An agent that lives in a file, created if absent, and that any number of processes may share.
+        """An agent that lives in a file or a `Store`, created if absent, and that any number of processes may share.
 
         Each call first catches up with the others, and stores its result before it returns. Each opener has a random
         stream of its own. `settings` are those of `Agent`, which must match the file's if it exists; the other

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import numpy as np
 
@@ -20,21 +20,25 @@ from bayesbandits.storage.sqlite import FilePath, SQLiteStore
 type Place = FilePath | Store
 
 
-def save(state: AgentState, place: Place, overwrite: bool, write: Callable[[EventLog, bool], None]) -> None:
-    """Call `write` in one transaction on the place, with whether that holds a version which this agent has seen."""
+def save(
+    place: Place, seen: Container[str], overwrite: bool, write: Callable[[EventLog, bool], None]
+) -> tuple[str, str]:
+    """Call `write` in one transaction on the place, with whether that holds one of the versions that were `seen`.
 
-    def into(store: Store, may_be_empty: bool) -> None:
+    Returns the tokens of the version that was there, and of the new one.
+    """
+
+    def into(store: Store, may_be_empty: bool) -> tuple[str, str]:
         log = EventLog(store)
         with log.transaction(write=True, may_be_empty=may_be_empty) as exists:
             token = log.head.token if exists else ""
-            if exists and log.head.shared and token not in state.saved and not overwrite:
+            if exists and log.head.shared and token not in seen and not overwrite:
                 raise StorageError(
                     f"{store} is in use through Agent.open, and holds work that this agent has not seen. "
                     "Open it to join in, save to another path, or pass overwrite=True to discard it"
                 )
-            write(log, token in state.saved)
-        state.saved.pop(token, None)
-        state.mark_saved(log.head.token)
+            write(log, token in seen)
+        return token, log.head.token
 
     if isinstance(place, Store):
         return into(place, may_be_empty=True)
@@ -44,13 +48,13 @@ def save(state: AgentState, place: Place, overwrite: bool, write: Callable[[Even
             return into(draft, may_be_empty=True)
     try:
         with contextlib.closing(SQLiteStore.existing(place)) as store:
-            into(store, may_be_empty=False)
+            return into(store, may_be_empty=False)
     except Unreadable as error:
         if not overwrite:
             raise Unreadable(f"{error}. To replace it, pass overwrite=True") from None
         with SQLiteStore.creating(place, replace=True) as draft:
             assert draft is not None
-            into(draft, may_be_empty=True)
+            return into(draft, may_be_empty=True)
 
 
 def write(state: AgentState, log: EventLog, goes_on: bool) -> None:

@@ -124,8 +124,9 @@ class AgentState:
         if self.journal is not None:
             self.journal.append(event)
 
-    def mark_saved(self, token: str) -> None:
+    def mark_saved(self, token: str, replaced: str = "") -> None:
         """Remember that the store's version with this token holds the agent as it is now."""
+        self.saved.pop(replaced, None)
         ledger, ids = self.ledger, len(self.loaded_row_ids or ())
         self.saved[token] = Saved(self.learner.learned, ledger.made, ledger.number[ledger.open_rows()], ids)
 

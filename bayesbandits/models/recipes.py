@@ -1,5 +1,6 @@
 """Built-in models from the plain data that a stored agent holds."""
 
+import annotationlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from bayesbandits.models.base import BaseModel, Recipe
 
 def notes_given_settings[**P, M: BaseModel](build: Callable[P, M]) -> Callable[P, M]:
     """Have a built-in model remember which of its settings were given, and not left at their defaults."""
-    signature = inspect.signature(build)
+    signature = inspect.signature(build, annotation_format=annotationlib.Format.FORWARDREF)
 
     @functools.wraps(build)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> M:

@@ -43,6 +43,7 @@ class LiveState:
         self._unpacked: tuple[Belief, PyTree] | None = None
         self._unread: collections.deque[tuple[weakref.ref, int]] = collections.deque()
         self._excess = 0
+        self._base: Packed = ()
         # Most requests bring the very same mask, so its bits are kept.
         self._mask, self._bits = np.zeros(0, bool), b""
 
@@ -142,7 +143,8 @@ class LiveState:
     def _seal(self, successor: Recording | None = None) -> None:
         recording, self.recording = self.recording, successor
         if recording is not None:
-            self._keep(recording, *recording.seal())
+            nbytes, decisions, self._base = recording.seal(self._base)
+            self._keep(recording, nbytes, decisions)
 
     def _keep(self, source: Recording | batches.Batch, nbytes: int, decisions: int) -> None:
         """Account for the memory behind unread propensities, and free the oldest if there is too much."""

@@ -5,7 +5,7 @@ is how a propensity costs nothing until it is read, and how a failed or interrup
 """
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -16,13 +16,60 @@ from bayesbandits.runtime.packing import Packed, place
 from bayesbandits.runtime.programs import Program, Programs, halves
 
 FAILURES = frozenset({Status.NO_ARM.value, Status.UNHEALTHY.value})
+# A sealed recording keeps only how its start differs from an earlier one's, if that is less than this share of it.
+_MOST_DIFFERENT = 1 / 32
+_FEW_DECISIONS = 64
+
+
+class _Difference(NamedTuple):
+    """Arrays, as the bytes in which they differ from some others."""
+
+    base: Packed
+    places: bytes
+    values: bytes
+
+    @classmethod
+    def between(cls, base: Packed, arrays: Packed) -> _Difference | None:
+        """None unless few bytes differ."""
+        if [(each.shape, each.dtype) for each in base] != [(each.shape, each.dtype) for each in arrays]:
+            return None
+        new = _flat(arrays)
+        differs = _flat(base) != new
+        if np.count_nonzero(differs) > _MOST_DIFFERENT * len(new):
+            return None
+        return cls(base, np.flatnonzero(differs).astype(np.uint32).tobytes(), new[differs].tobytes())
+
+    def arrays(self) -> Packed:
+        flat = _flat(self.base)
+        flat[np.frombuffer(self.places, np.uint32)] = np.frombuffer(self.values, np.uint8)
+        parts = np.split(flat, np.cumsum([each.nbytes for each in self.base])[:-1])
+        return [part.view(each.dtype).reshape(each.shape) for part, each in zip(parts, self.base, strict=True)]
+
+
+def _flat(arrays: Packed) -> np.ndarray:
+    return np.concatenate([np.ravel(each).view(np.uint8) for each in arrays])
 
 
 class Recording:
     """The rounds since `start`, the state after them, and the propensities that have been asked for."""
 
+    __slots__ = (
+        "__weakref__",
+        "_cursor",
+        "_live",
+        "_lock",
+        "_plan",
+        "_programs",
+        "_propensities",
+        "_sealed",
+        "_start",
+        "_unread",
+        "entries",
+    )
+
     def __init__(self, programs: Programs, plan: Packed, start: Packed) -> None:
-        self._programs, self._plan, self._start = programs, plan, start
+        self._programs, self._plan = programs, plan
+        self._start: Packed | _Difference = start
         self.entries: list[tuple[Program, bytes, int]] = []
         self._unread: dict[int, int] = {}  # each decision's number, and its entry
         self._propensities: dict[int, float] = {}
@@ -52,13 +99,20 @@ class Recording:
             self._live = self._live or self._replayed(len(self.entries))
             return tuple(np.array(array) for array in self._live)
 
-    def seal(self) -> tuple[int, int]:
-        """Take no more rounds. Returns the bytes kept for unread propensities, and the number of those."""
+    def seal(self, base: Packed) -> tuple[int, int, Packed]:
+        """Take no more rounds. `base` is the start of an earlier recording, which this one may share.
+
+        Returns the bytes that are kept for unread propensities, the number of those, and the base for the next.
+        """
         with self._lock:
             self._sealed, self._live, self._cursor = True, None, None
             self._release()
-            kept = sum(array.nbytes for array in self._start) + sum(len(entry[1]) for entry in self.entries)
-            return kept, len(self._unread)
+            start, kept = cast(Packed, self._start), sum(len(entry[1]) for entry in self.entries)
+            # When arms come and go, there is a recording for every few decisions, and little changes between them.
+            if 0 < len(self._unread) <= _FEW_DECISIONS and (difference := _Difference.between(base, start)):
+                self._start = difference
+                return kept + len(difference.places) + len(difference.values), len(self._unread), base
+            return kept + sum(array.nbytes for array in start), len(self._unread), start or base
 
     @in_float64
     def propensity(self, number: int) -> float:
@@ -99,7 +153,9 @@ class Recording:
     def _replayed(self, count: int) -> Packed:
         """The state after this many entries. The caller owns it."""
         cursor, self._cursor = self._cursor, None
-        done, state = cursor if cursor and cursor[0] <= count else (0, place(self._start))
+        if cursor is None or cursor[0] > count:
+            cursor = 0, place(self._start.arrays() if isinstance(self._start, _Difference) else self._start)
+        done, state = cursor
         for program, message, _ in self.entries[done:count]:
             state, _ = program.play(state, self._plan, np.frombuffer(message))
         return state

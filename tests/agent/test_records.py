@@ -237,3 +237,18 @@ def test_settings_left_at_their_defaults_take_the_stored_values(line, tmp_path):
             assert opener(tmp_path / "agent.db", model).predict([1, 1]).equals(expected)
     with pytest.raises(ValueError, match="has changed"):
         bb.Agent.load(tmp_path / "agent.db", bb.models.linear([2, 1, 0], 2, intercept=True))
+
+
+def test_decisions_between_changes_of_arms_share_their_beliefs_memory_and_keep_their_propensities():
+    def turnover(read):
+        agent, decisions = bb.Agent(bb.models.bernoulli(200), bb.EpsilonGreedy(0.5), seed=0), []
+        for label in range(200, 260):
+            agent.retire_arm(label - 200)
+            agent.add_arm(label)
+            agent.observe(decision := agent.choose(), label % 2)
+            decisions.append(decision.propensity if read else decision)
+        return agent, decisions
+
+    agent, decisions = turnover(read=False)
+    assert agent._access.state.learner.live._excess < 10 * 256 * 6 * 8  # ten whole beliefs
+    assert [decision.propensity for decision in decisions] == turnover(read=True)[1]
