@@ -9,7 +9,6 @@ import pytest
 import scipy.stats
 
 import bayesbandits as bb
-from bayesbandits.inference.history import History
 from bayesbandits.numerics import make_key, standard_gamma
 
 
@@ -77,17 +76,18 @@ def test_draws_and_successors_have_the_posterior_s_moments(mixed_case):
 
 def test_forgetting_is_learning_with_smaller_weights(mixed_case):
     model, rows, context, *_ = mixed_case
-    faded = in_one_batch(model, rows).forget(0.3).predict(context)
+    belief = in_one_batch(model, rows)
+    faded = belief.inference.forget(belief, 0.3).predict(context)
     np.testing.assert_allclose(faded, in_one_batch(model, rows._replace(weight=0.3 * rows.weight)).predict(context))
-    np.testing.assert_allclose(in_one_batch(model, rows).forget(0.0).predict(context), model.prior().predict(context))
+    np.testing.assert_allclose(belief.inference.forget(belief, 0.0).predict(context), model.prior().predict(context))
 
 
 def test_a_reset_arm_keeps_what_it_taught_about_shared_parameters(mixed_case):
     model, rows, context, *_ = mixed_case
     belief, wider = in_one_batch(model, rows), model.with_arms(model.arms.padded(4))
-    moved = np.array(belief.moved_to(wider.prior()).predict(context)[0])
+    moved = np.array(belief.inference.moved_to(belief, wider.prior()).predict(context)[0])
     np.testing.assert_allclose(moved[:, :3], belief.predict(context)[0])
-    reset = np.array(belief.reset_arms(np.array([False, True, False])).predict(context)[0])
+    reset = np.array(belief.inference.reset_arms(belief, np.array([False, True, False])).predict(context)[0])
     np.testing.assert_allclose(reset, moved[:, [0, 3, 2]])
 
 

@@ -11,9 +11,7 @@ import scipy.special
 import scipy.stats
 
 import bayesbandits as bb
-from bayesbandits.inference.history import History
 from bayesbandits.linalg import eigen
-from bayesbandits.beliefs.passes import fit_in_passes
 from bayesbandits.numerics import make_key
 
 NOTHING = np.zeros(0)
@@ -29,7 +27,7 @@ def batch(model, contexts, arms, outcomes):
 def live(model, contexts, arms, outcomes):
     """Row by row, with the refits that an agent makes."""
     belief, rows = model.prior(), model.rows(contexts, arms, outcomes)
-    history = belief.inference.history(belief, model.schema.width)
+    history = model.history()
     with jax.enable_x64(True):
         for row in map(rows.take, range(len(arms))):
             belief = condition(belief, row)
@@ -96,14 +94,19 @@ def test_folded_rows_and_passes_agree_with_one_fit(clicks):
     model, x, arm, y = clicks
     mean, sd = link(batch(model, x, arm, y)[0], x[0])
     rows, belief = model.rows(x, arm, y), model.prior()
-    history = belief.inference.history(belief, 9)
+    history = model.history()
     history.capacity = 2048
     for start in range(0, 6000, 1000):
         belief = history.learn(belief, rows.take(slice(start, start + 1000)))
     assert not history.complete and history.count == 6000 and len(history.rows.arm) <= 2048
     assert np.abs((link(belief, x[0])[0] - mean) / sd).max() < 0.25
     halves = rows.take(slice(3000)), rows.take(slice(3000, None))
-    fitted = fit_in_passes(model.prior(), lambda each: each.summarise(halves[0]) + each.summarise(halves[1]))
+    prior, inference = model.prior(), belief.inference
+
+    def summarise_all(each):
+        return inference.summarise(each, halves[0]) + inference.summarise(each, halves[1])
+
+    fitted = inference.fit_in_passes(prior, summarise_all, start=prior)
     np.testing.assert_allclose(link(fitted, x[0]), (mean, sd), rtol=2e-3)
 
 
@@ -111,7 +114,7 @@ def test_a_history_is_restored_from_its_arrays(clicks):
     model, x, arm, y = clicks
     belief, history = batch(model, x[:500], arm[:500], y[:500])
     history.discount(0.5)
-    restored = History.from_arrays(model.prior(), 9, history.to_arrays())
+    restored = model.history().load(history.to_arrays())
     assert restored.due == history.due and restored.rows.weight.sum() == 250
     np.testing.assert_array_equal(link(restored.refit(belief), x[0]), link(history.refit(belief), x[0]))
 

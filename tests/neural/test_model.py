@@ -80,7 +80,7 @@ def test_one_head_tells_arms_apart_by_their_features_and_draws_them_jointly():
     model = bb.models.neural(4, 1, network=network, shared_head=True, arm_features=[-1, 0, 1, 1], payoff=[1, 1, 1, 2])
     rng = np.random.default_rng(0)
     x, arms = rng.normal(size=(600, 1)), rng.integers(3, size=600)
-    belief = model.prior().learn(model.rows(x, arms, arms + 0.5 * x[:, 0]))
+    belief = model.history().learn(model.prior(), model.rows(x, arms, arms + 0.5 * x[:, 0]))
     np.testing.assert_allclose(belief.moments(np.zeros(1)).mean, [0, 1, 2, 4], atol=0.2)
     draw = belief.draw(jax.random.key(0), np.zeros(1))
     assert draw[3] == pytest.approx(2 * float(draw[2]))
