@@ -11,8 +11,9 @@ import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Context, PerArm
+from bayesbandits.data.checks import one_of
 from bayesbandits.envs import noise
-from bayesbandits.envs.protocol import Env, one_of
+from bayesbandits.envs.protocol import Env
 from bayesbandits.models.model import Model
 
 PRICES = (60, 80, 100, 120)
@@ -79,4 +80,4 @@ def seat_pricing(instance: str = "paper") -> SeatPricing:
     Seats sold are Poisson with log rate θ · [1, p, c, c p], where c is 1 on a business flight. `instance="paper"`
     has the paper's θ in every run; `"random"` adds normal noise to it for each run, and keeps the prior.
     """
-    return SeatPricing(INSTANCE_SD * (one_of("instance", instance, "paper", "random") == "random"))
+    return SeatPricing(INSTANCE_SD * (one_of(instance, "instance", "paper", "random") == "random"))

@@ -85,20 +85,6 @@ class Env(abc.ABC):
         return env
 
 
-def one_of(name: str, value: str, *choices: str) -> str:
-    """Return an environment's setting, after checking that it is among the choices."""
-    if value not in choices:
-        raise ValueError(f"{name}={value!r} is unknown; choose {' or '.join(map(repr, choices))}")
-    return value
-
-
-def whole(name: str, number: Any, least: int = 1) -> int:
-    """Return a count, after checking that it is one."""
-    if isinstance(number, bool) or not isinstance(number, int | np.integer) or number < least:
-        raise ValueError(f"{name} is {number!r}; pass a whole number, at least {least}")
-    return int(number)
-
-
 def _describe(schema: Schema) -> str:
     names = [f"{column.name}{list(column.levels) if column.levels else ''}" for column in schema.columns]
     return f"the columns {', '.join(names)}" if names else f"length {schema.width}"

@@ -9,8 +9,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits import models
 from bayesbandits.beliefs.protocol import Context, PerArm, standard_normal
+from bayesbandits.data.checks import one_of, whole_number
 from bayesbandits.envs import noise
-from bayesbandits.envs.protocol import Env, one_of, whole
+from bayesbandits.envs.protocol import Env
 from bayesbandits.models.model import Model
 
 SLOPE_NORM = 0.4
@@ -88,8 +89,8 @@ def logistic(instance: str = "paper", shared_slope: bool = True, arms: int = 20,
     one draw of them in every run; `"random"` draws them for each run. With a shared slope the best arm never
     depends on the context; `shared_slope=False` gives each arm a slope of its own.
     """
-    random = one_of("instance", instance, "paper", "random") == "random"
-    return Logistic(random, shared_slope, whole("arms", arms), whole("context", context))
+    random = one_of(instance, "instance", "paper", "random") == "random"
+    return Logistic(random, shared_slope, whole_number(arms, "arms"), whole_number(context, "context"))
 
 
 def unit_ball(reward: str = "linear", arms: int = 4, context: int = 20) -> UnitBall:
@@ -98,5 +99,5 @@ def unit_ball(reward: str = "linear", arms: int = 4, context: int = 20) -> UnitB
     Each arm has a context of its own, θ ~ N(0, I) is drawn for each run, and the noise has sd 0.1. For both
     rewards `.model` is the linear model that knows this noise, which the quadratic reward defeats.
     """
-    power = 1 if one_of("reward", reward, "linear", "quadratic") == "linear" else 2
-    return UnitBall(power, whole("arms", arms), whole("context", context))
+    power = 1 if one_of(reward, "reward", "linear", "quadratic") == "linear" else 2
+    return UnitBall(power, whole_number(arms, "arms"), whole_number(context, "context"))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import PerArm
+from bayesbandits.data.checks import real_number
 from bayesbandits.planners.protocol import Planner, Situation, check_setting, share_of_best
 
 
@@ -16,7 +17,7 @@ class EpsilonGreedy(Planner):
     epsilon: float = 0.05
 
     def __post_init__(self) -> None:
-        check_setting(self, "epsilon", most=1, optional=False)
+        check_setting(self, "epsilon", real_number, most=1)
 
     def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         available = situation.available

@@ -4,10 +4,10 @@ import dataclasses
 from typing import ClassVar
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
+from bayesbandits.data.checks import positive_number
 from bayesbandits.planners import beta_index, normal_index
 from bayesbandits.planners.beta_index import BetaIndex
 from bayesbandits.planners.horizon import HorizonPlanner
@@ -43,12 +43,13 @@ class Gittins(HorizonPlanner):
 
     def beta_index(self, a: float, b: float) -> float:
         """The index of a Bernoulli arm whose rate is Beta(a, b), at the first decision, to five digits."""
-        _check_positive(a=a, b=b)
+        a, b = positive_number(a, "Gittins.beta_index's a"), positive_number(b, "Gittins.beta_index's b")
         return beta_index.solve_index(a, b, self.first_rounds, self.discount is not None)
 
     def normal_index(self, mean: float, sd: float, noise_sd: float = 1.0) -> float:
         """The index of a normal arm whose mean has this posterior, at the first decision, to four digits."""
-        _check_positive(sd=sd, noise_sd=noise_sd)
+        sd = positive_number(sd, "Gittins.normal_index's sd")
+        noise_sd = positive_number(noise_sd, "Gittins.normal_index's noise_sd")
         bonus = normal_index.solve_bonus((noise_sd / sd) ** 2, self.first_rounds, self.discount is not None)
         return mean + sd * bonus.item() * (self.first_rounds > 1)
 
@@ -59,9 +60,3 @@ def beta_indices(table: BetaIndex, belief: Belief, context: Context, rounds: Arr
     mean, sd = belief.moments(context)
     rising = belief.rewards(context, jnp.ones_like(a)) >= belief.rewards(context, -jnp.ones_like(a))
     return mean + sd * table.bonus(jnp.where(rising, a, b), jnp.where(rising, b, a), rounds)
-
-
-def _check_positive(**numbers: float) -> None:
-    for name, number in numbers.items():
-        if not 0 < number < np.inf:
-            raise ValueError(f"{name} is {number!r}; pass a positive number")

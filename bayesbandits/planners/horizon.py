@@ -1,14 +1,15 @@
 """How far ahead a planner looks: the `horizon=` and `discount=` settings, and the countdown."""
 
 import dataclasses
-import numbers
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.planners.protocol import Planner, Situation
+from bayesbandits.data.checks import real_number, whole_number
+from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,16 +36,16 @@ class HorizonPlanner(Planner):
                 "pass horizon for a run of known length, or discount for one with no fixed end"
             )
         if horizon is not None:
-            if not (_is_number(horizon) and 1 <= horizon < 2**53 and horizon == int(horizon)):
-                raise ValueError(f"horizon is {horizon!r}; pass the number of decisions left, a whole number from 1")
-            object.__setattr__(self, "horizon", int(horizon))
+            if isinstance(horizon, float | np.floating) and horizon.is_integer():  # such as 1e6
+                object.__setattr__(self, "horizon", int(horizon))
+            check_setting(self, "horizon", whole_number, 1, 2**53 - 1)
         if discount is not None:
-            if not (_is_number(discount) and 0 <= discount < 1):
+            check_setting(self, "discount", real_number, most=1)
+            if self.discount == 1:
                 raise ValueError(
-                    f"discount is {discount!r}; pass a number from 0 to below 1, such as 0.99, "
+                    f"{type(self).__name__}'s discount is {discount!r}; pass a number from 0 to below 1, such as 0.99, "
                     "or horizon= for an undiscounted run"
                 )
-            object.__setattr__(self, "discount", float(discount))
 
     @property
     def gamma(self) -> float:
@@ -72,7 +73,3 @@ class HorizonPlanner(Planner):
     def advance(self, situation: Situation, arm: Array) -> Any:
         """One more decision has been made."""
         return situation.state + 1
-
-
-def _is_number(setting: object) -> bool:
-    return isinstance(setting, numbers.Real) and not isinstance(setting, bool)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, PerArm, Scores, standard_normal
+from bayesbandits.data.checks import whole_number
 from bayesbandits.numerics import make_key
 from bayesbandits.planners.gaps import TINY, alike, first
-from bayesbandits.planners.protocol import Planner, Situation, best_arms
+from bayesbandits.planners.protocol import Planner, Situation, best_arms, check_setting
 
 _MOST_DRAWS = 2**16
 
@@ -29,8 +30,7 @@ class InformationDirected(Planner):
     draws: int = 128
 
     def __post_init__(self) -> None:
-        if isinstance(self.draws, bool) or not isinstance(self.draws, int) or not 8 <= self.draws <= _MOST_DRAWS:
-            raise ValueError(f"draws is {self.draws!r}; pass a whole number from 8 to {_MOST_DRAWS:,}")
+        check_setting(self, "draws", whole_number, 8, _MOST_DRAWS)
 
     def start(self, plan: None, belief: Belief) -> Array:
         return jnp.zeros((), int)

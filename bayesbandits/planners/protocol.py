@@ -1,9 +1,8 @@
 """What a planner is: frozen settings, a shared plan, and each agent's own state."""
 
 import dataclasses
-import math
-import numbers
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, Concatenate, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -111,12 +110,9 @@ def share_of_best(scores: PerArm, available: Bool[Array, " arms"]) -> PerArm:
     return best / jnp.sum(best, dtype=float)
 
 
-def check_setting(planner: Planner, name: str, most: float = math.inf, optional: bool = True) -> None:
-    """Check that a planner's field is a finite number from zero to `most`, and store it as a plain float."""
-    value = getattr(planner, name)
-    if value is None and optional:
-        return
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 <= float(value) <= min(most, 1e300)):
-        wanted = f"from 0 to {most:g}" if most < math.inf else "of 0 or more"
-        raise ValueError(f"{type(planner).__name__} got {name}={value!r}; pass a number {wanted}")
-    object.__setattr__(planner, name, float(value))
+def check_setting[**P](
+    planner: Planner, name: str, check: Callable[Concatenate[object, str, P], object], *args: P.args, **kwargs: P.kwargs
+) -> None:
+    """Validate a planner's field with a function from `data.checks`, and store the plain value that it returns."""
+    value = check(getattr(planner, name), f"{type(planner).__name__}'s {name}", *args, **kwargs)
+    object.__setattr__(planner, name, value)

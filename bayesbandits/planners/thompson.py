@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
+from bayesbandits.data.checks import real_number
 from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 
@@ -23,7 +24,8 @@ class Thompson(Planner):
     scale: float | None = None
 
     def __post_init__(self) -> None:
-        check_setting(self, "scale")
+        if self.scale is not None:
+            check_setting(self, "scale", real_number)
 
     def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         return situation.belief.draw(key, situation.context, self._scale(situation.belief))

@@ -6,6 +6,7 @@ from typing import ClassVar
 from jaxtyping import PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import PerArm
+from bayesbandits.data.checks import real_number
 from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 
@@ -25,7 +26,8 @@ class UCB(Planner):
     randomised: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        check_setting(self, "alpha")
+        if self.alpha is not None:
+            check_setting(self, "alpha", real_number)
 
     def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         belief, context = situation.belief, situation.context

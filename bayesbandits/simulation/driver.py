@@ -15,7 +15,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bayesbandits import step
-from bayesbandits.envs.protocol import Env, whole
+from bayesbandits.data.checks import whole_number
+from bayesbandits.envs.protocol import Env
 from bayesbandits.envs.rehearsal import Learner
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
@@ -70,9 +71,9 @@ def simulate(
         `regret`, cumulative and expected, over `(planner, run, round)`. For each planner, the `seconds` spent
         playing, and apart from those the `solve_seconds` of its plan and its `compile_seconds`.
     """
-    rounds, runs = whole("rounds", rounds), whole("runs", runs)
-    chunk = None if chunk is None else min(whole("chunk", chunk), runs)
-    seed = secrets.randbits(63) if seed is None else whole("seed", seed, least=0)
+    rounds, runs = whole_number(rounds, "rounds"), whole_number(runs, "runs")
+    chunk = None if chunk is None else min(whole_number(chunk, "chunk"), runs)
+    seed = secrets.randbits(63) if seed is None else whole_number(seed, "seed", least=0)
     entries = entries_of(env, model, planners)
     result = _empty_result(entries, runs, rounds, record)
     seeds = run_seeds(seed, runs)

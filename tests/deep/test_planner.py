@@ -129,7 +129,7 @@ def test_it_beats_thompson_and_needs_its_trained_network():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"form": "tabular"}, "choose 'per_arm' or 'pooled'"),
+        ({"form": "tabular"}, "pass 'per_arm' or 'pooled'"),
         ({"form": "pooled"}, "pass discount="),
         ({"horizon": 10, "discount": 0.9}, "both"),
         ({"hidden": 10**9}, "hidden is 1000000000; pass a whole number from 1 to 1,024"),

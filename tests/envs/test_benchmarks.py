@@ -97,8 +97,8 @@ def test_iris_is_scikit_learns_copy():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: bb.envs.seat_pricing("papers"), "choose 'paper' or 'random'"),
-        (lambda: bb.envs.unit_ball("cubic"), "choose 'linear' or 'quadratic'"),
+        (lambda: bb.envs.seat_pricing("papers"), "pass 'paper' or 'random'"),
+        (lambda: bb.envs.unit_ball("cubic"), "pass 'linear' or 'quadratic'"),
         (lambda: bb.envs.unit_ball(context=0), "context is 0"),
         (lambda: bb.envs.logistic(arms=2.5), "arms is 2.5"),
         (lambda: bb.envs.classification(np.zeros((3, 2)), [0, 1]), "3 rows but labels of shape"),

@@ -1,8 +1,6 @@
 """`DeepValueIteration`: its settings, and how a round uses the form and the two phases of training."""
 
 import dataclasses
-import math
-import numbers
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
@@ -12,6 +10,7 @@ import xarray as xr
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
+from bayesbandits.data.checks import one_of, positive_number, whole_number
 from bayesbandits.numerics import in_float64, make_key, pytree, static
 from bayesbandits.planners.deep.form import Outlook, ValueForm
 from bayesbandits.planners.deep.network import Weights
@@ -20,7 +19,7 @@ from bayesbandits.planners.deep.per_arm import PerArmForm
 from bayesbandits.planners.deep.pooled import PooledForm
 from bayesbandits.planners.deep.training import Schedule, pretrain
 from bayesbandits.planners.horizon import HorizonPlanner
-from bayesbandits.planners.protocol import Situation
+from bayesbandits.planners.protocol import Situation, check_setting
 
 # The least and the most that each whole-numbered setting may be.
 _RANGES = {
@@ -108,23 +107,15 @@ class DeepValueIteration(HorizonPlanner):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.form not in ("per_arm", "pooled"):
-            raise ValueError(f"form is {self.form!r}; choose 'per_arm' or 'pooled'")
+        check_setting(self, "form", one_of, "per_arm", "pooled")
         if self.form == "pooled" and self.discount is None:
             raise ValueError("form='pooled' has no place for a horizon; pass discount=, or use form='per_arm'")
         for name, (least, most) in _RANGES.items():
-            size = getattr(self, name)
-            if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not least <= int(size) <= most:
-                raise ValueError(f"{name} is {size!r}; pass a whole number from {least} to {most:,}")
-            object.__setattr__(self, name, int(size))
+            check_setting(self, name, whole_number, least, most)
         for name in ("learning_rate", "online_rate"):
-            rate = getattr(self, name)
-            if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 < float(rate) < math.inf:
-                raise ValueError(f"{name} is {rate!r}; pass a positive number, such as 0.01")
-            object.__setattr__(self, name, float(rate))
+            check_setting(self, name, positive_number)
         for name in ("online", "context_stream"):
-            if not isinstance(getattr(self, name), bool):
-                raise ValueError(f"{name} is {getattr(self, name)!r}; pass True or False")
+            check_setting(self, name, one_of, True, False)
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:

@@ -9,6 +9,8 @@ import xarray as xr
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
+from bayesbandits.data.checks import one_of, positive_number, real_number, whole_number
+from bayesbandits.data.records import LiveArms
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Situation, check_setting
 from bayesbandits.planners.value_iteration import contexts as finite
@@ -70,19 +72,14 @@ class ValueIteration(Settings):
             object.__setattr__(self, "contexts", finite.listed(self.contexts))
         if self.transition is not None:
             object.__setattr__(self, "transition", finite.checked_kernel(self.transition, len(self.contexts or ())))
-        for name in ("span", "jitter", "transition_prior"):
-            check_setting(self, name, optional=False)
-        for name, least in [("points", 2), ("max_count", 1), ("sweeps", 1)]:
-            number = getattr(self, name)
-            if (number is not None or name == "sweeps") and not (
-                isinstance(number, int | np.integer) and number >= least
-            ):
-                raise ValueError(f"{name} is {number!r}; pass a whole number from {least}")
-            object.__setattr__(self, name, number and int(number))
-        if not (self.span and self.transition_prior):
-            raise ValueError("span and transition_prior must be above zero")
-        if self.covariance not in ("shrinking", "fixed"):
-            raise ValueError(f"covariance is {self.covariance!r}; pass 'shrinking' or 'fixed'")
+        check_setting(self, "span", positive_number)
+        check_setting(self, "transition_prior", positive_number)
+        check_setting(self, "jitter", real_number)
+        check_setting(self, "sweeps", whole_number)
+        check_setting(self, "covariance", one_of, "shrinking", "fixed")
+        for name, least in [("points", 2), ("max_count", 1)]:
+            if getattr(self, name) is not None:
+                check_setting(self, name, whole_number, least)
         if self.covariance == "fixed" and self.discount is None:
             raise ValueError("covariance='fixed' never stops learning, so it needs a discount; pass discount=0.99")
         if self.covariance != "fixed" and (self.max_count or self.jitter):
@@ -123,7 +120,7 @@ class ValueIteration(Settings):
                 f"{contexts.shape[1]}; pass every context that can occur as contexts=, or use bb.Lookahead"
             )
         kernel = np.ones((len(contexts),) * 2) if self.transition is None else np.array(self.transition)
-        live = tuple(label is not None for label in self._labels(belief.n_arms))
+        live = tuple(self._live(belief.n_arms).mask.tolist())
         problem = Problem(self, belief, contexts, kernel / kernel.sum(-1, keepdims=True), live, progress)
         if self.covariance == "fixed":
             return solve_fixed(problem)
@@ -169,11 +166,11 @@ class ValueIteration(Settings):
 
         `residual` bounds what further sweeps could add to a value. It is zero with a horizon.
         """
-        labels, names = self._labels(len(plan.live)), finite.names(self.contexts or ((),))
-        found = plan.describe(labels, names).assign_coords(context=names)
-        live = [label for label in labels if label is not None]
-        found["policy"] = found.policy.copy(data=np.array([live[0] if x is None else x for x in labels])[found.policy])
-        found = found.assign_coords(arm=live)
+        live, names = self._live(len(plan.live)), finite.names(self.contexts or ((),))
+        # The label at each position. A policy never picks a spare one, so the first label can fill those.
+        labels = [live.labels[rank] for rank in np.where(live.mask, np.cumsum(live.mask) - 1, 0)]
+        found = plan.describe(labels, names).assign_coords(context=names, arm=list(live.labels))
+        found["policy"] = found.policy.copy(data=np.array(labels)[found.policy])
         found.attrs["converged"] = int(found.residual <= 1e-3 * np.abs(found.start_value).max())
         if len(names) == 1:
             return found
@@ -187,8 +184,8 @@ class ValueIteration(Settings):
     def _encoded(self) -> Float[np.ndarray, "contexts width"]:
         return np.array(self.bound[0] if self.bound else self.contexts or ((),), float)
 
-    def _labels(self, arms: int) -> tuple[Any, ...]:
-        return self.bound[1] if self.bound else tuple(range(arms))
+    def _live(self, arms: int) -> LiveArms:
+        return LiveArms.among(self.bound[1] if self.bound else range(arms))
 
     def _step(self, situation: Situation) -> Step:
         (made, _, counts, memory), here = situation.state, finite.position(self._encoded, situation.context)
