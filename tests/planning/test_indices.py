@@ -89,7 +89,7 @@ def test_gittins_gives_up_a_normal_arm_at_its_index():
         ({"horizon": 0}, "whole number from 1"),
         ({"horizon": 2.5}, "whole number from 1"),
         ({"discount": 1}, "below 1"),
-        ({"discount": float("nan")}, "below 1"),
+        ({"discount": float("nan")}, "from 0 to 1"),
         ({"horizon": 5, "discount": 0.9}, "both"),
     ],
 )
