@@ -1,16 +1,26 @@
-"""Small linear algebra, written so that XLA fuses it and never hangs in LAPACK."""
+"""Small linear algebra that XLA can fuse, and the guards against a deadlock in LAPACK.
+
+jaxlib spreads a large batched LAPACK call over XLA's thread pool, and the calling thread, itself one of the pool,
+waits for the parts. If every thread of the pool is waiting so, none is left to do the work. There are two guards:
+`block_by_block` avoids the batched call, and `LAPACK_TURN` keeps a thread free where `vmap` makes one regardless.
+"""
 
 import itertools
+import os
+import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+CORES = os.process_cpu_count() or 1
+# Hold this while running a program that may call LAPACK on a batch, beside other threads that do.
+LAPACK_TURN = threading.Semaphore(max(CORES - 1, 1))
 
-def times(matrix: Array, vector: Any) -> Array:
+
+def times(matrix: Array, vector: Array | np.ndarray) -> Array:
     """`matrix @ vector` over any leading axes. A short product is written out, so that XLA fuses it."""
     if vector.shape[-1] <= 16:
         return jnp.sum(matrix * vector[..., None, :], -1)
@@ -36,22 +46,39 @@ def inverse_root(precision: Float[Array, "*batch n n"]) -> Float[Array, "*batch 
     return each_block(one, precision)
 
 
-def each_block(function: Callable[[Array], Array], blocks: Array) -> Array:
-    """Apply LAPACK to many matrices. jaxlib spreads a large batch over its pool, and hangs if that is all waiting."""
+def block_by_block(function: Callable[[Array], Array], blocks: Float[Array, "blocks n n"]) -> Array:
+    """Apply a function that calls LAPACK to one matrix at a time, which cannot deadlock."""
+    return jax.lax.map(function, blocks)
+
+
+def each_block(function: Callable[[Array], Array], blocks: Float[Array, "*batch n n"]) -> Array:
+    """Like `block_by_block`, but in one call if the batch is so small that jaxlib would not spread it."""
     large = blocks.ndim > 2 and blocks.size * blocks.shape[-1] > 50_000
-    return jax.lax.map(function, blocks) if large else function(blocks)
+    return block_by_block(function, blocks) if large else function(blocks)
 
 
-def potter(root: Array, direction: Array, weight: Array) -> tuple[Array, Array, Array]:
-    """Add `weight` to the precision along a direction. Returns the gain, the new root, and 1 + weight · variance."""
+def potter(
+    root: Float[Array, "n n"], direction: Float[Array, " n"], weight: Float[Array, ""]
+) -> tuple[Float[Array, " n"], Float[Array, "n n"], Float[Array, ""]]:
+    """Add w g gᵀ to the precision whose inverse is S Sᵀ, for a `root` S, a `direction` g and a `weight` w.
+
+    This is Potter's square-root update, under which rounding cannot make the covariance indefinite. With v = Sᵀ g
+    and q = 1 + w vᵀ v, the new root is S − w (S v) vᵀ / (q + √q).
+
+    Returns:
+        The gain S v / q, the new root, and the variance vᵀ v along the direction before the update.
+    """
     loading = transposed_times(root, direction)
-    growth = 1 + weight * jnp.sum(loading**2)
-    spread = times(root, loading)
-    return spread / growth, root - (weight / (growth + jnp.sqrt(growth)) * spread)[:, None] * loading, growth
+    variance = jnp.sum(loading**2)
+    growth, spread = 1 + weight * variance, times(root, loading)
+    return spread / growth, root - (weight / (growth + jnp.sqrt(growth)) * spread)[:, None] * loading, variance
 
 
 def eigen(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
-    """A symmetric matrix's eigenvalues and eigenvectors; by Jacobi's rotations if small, as LAPACK costs a round."""
+    """A symmetric matrix's eigenvalues and eigenvectors.
+
+    Small ones use Jacobi rotations, since one call to LAPACK takes as long as the rest of a live round.
+    """
     size = len(matrix)
     if size == 1:
         return matrix[0], jnp.ones((1, 1))

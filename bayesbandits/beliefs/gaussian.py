@@ -208,7 +208,8 @@ class Gaussian(NamedTuple):
         """
         offset, slope, own_root = self.block(arm)
         through = on_shared + transposed_times(slope, on_own)
-        gain, own_root, growth = potter(own_root, on_own, weight)
+        gain, own_root, variance = potter(own_root, on_own, weight)
+        growth = 1 + weight * variance
         offset = offset + gain * (pull + weight * jnp.sum(through * self.shared))
         block = Block(offset, slope - weight * gain[:, None] * through, own_root)
         gain, root, _ = potter(self.root, through, weight / growth)

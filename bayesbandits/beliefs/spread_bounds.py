@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from bayesbandits.beliefs.gaussian import Gaussian
-from bayesbandits.linalg import transposed_times
+from bayesbandits.linalg import block_by_block, transposed_times
 
 
 class Bound(NamedTuple):
@@ -38,7 +38,7 @@ def enclosing(belief: Any, fine: bool) -> jax.tree_util.Partial:
     roots = belief.gaussian.blocks.root
     common = jnp.linalg.cholesky(jnp.mean(roots @ roots.mT / jnp.sum(roots**2, (1, 2), keepdims=True), 0))
     shapes = jnp.linalg.inv(common) @ roots
-    singular = jax.lax.map(lambda shape: jnp.linalg.svd(shape, compute_uv=False), shapes)
+    singular = block_by_block(lambda shape: jnp.linalg.svd(shape, compute_uv=False), shapes)
     least, greatest = singular[:, -1], singular[:, 0]
     slack = greatest * roots.shape[-1] ** 1.5 * jnp.finfo(jnp.float32).eps
     shapes = (shapes / greatest[:, None, None]).astype(jnp.float32) if fine else None

@@ -18,11 +18,11 @@ from bayesbandits import step
 from bayesbandits.data.checks import whole_number
 from bayesbandits.envs.protocol import Env
 from bayesbandits.envs.rehearsal import Learner
+from bayesbandits.linalg import CORES
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.simulation import executors
-from bayesbandits.simulation.cores import CORES
 from bayesbandits.simulation.entries import Entry, entries_of
 from bayesbandits.simulation.job import Job, bytes_of
 from bayesbandits.simulation.refits import blank_rows

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from bayesbandits.linalg import CORES
 from bayesbandits.numerics import in_float64
-from bayesbandits.simulation.cores import CORES
 from bayesbandits.simulation.job import Job
 from bayesbandits.simulation.rounds import Played
 

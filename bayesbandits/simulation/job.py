@@ -13,9 +13,9 @@ import numpy as np
 
 from bayesbandits.data.records import Rows, Status
 from bayesbandits.jax_internals import calls_lapack
+from bayesbandits.linalg import LAPACK_TURN
 from bayesbandits.numerics import in_float64
 from bayesbandits.simulation import rounds as compiled
-from bayesbandits.simulation.cores import LAPACK_TURN
 from bayesbandits.simulation.entries import Entry
 from bayesbandits.simulation.refits import Histories
 from bayesbandits.simulation.rounds import BLOCK, Played, Setup

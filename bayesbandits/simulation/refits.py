@@ -8,9 +8,9 @@ import numpy as np
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Rows
 from bayesbandits.inference.history import History
+from bayesbandits.linalg import LAPACK_TURN
 from bayesbandits.numerics import padded_size
 from bayesbandits.simulation import rounds as compiled
-from bayesbandits.simulation.cores import LAPACK_TURN
 
 _LEAST_ROWS = 512
 

@@ -22,8 +22,8 @@ def test_its_values_are_the_backup_through_the_whole_network():
     networks = PLANNER._form(3, 2).modules(plan.base, plan.correction, 2)
 
     def dense(perceptron, values):
-        for index, layer in enumerate(perceptron.layers):
-            values = (np.maximum(values, 0) if index else values) @ layer.kernel[...] + layer.bias[...]
+        for index, (kernel, bias) in enumerate(zip(perceptron.kernels, perceptron.offsets, strict=True)):
+            values = (np.maximum(values, 0) if index else values) @ kernel[...] + bias[...]
         return values
 
     def value(counts):

@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import bayesbandits as bb
-from bayesbandits.simulation.cores import CORES
+from bayesbandits.linalg import CORES
 from experiments.peers_ours import tapes
 
 BALL = bb.envs.unit_ball(arms=3, context=2)

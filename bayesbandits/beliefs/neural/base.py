@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.neural import uncertainty
 from bayesbandits.beliefs.neural.inputs import Encoder, Scales
-from bayesbandits.beliefs.neural.network import Heads, Inputs, Network, Weights
+from bayesbandits.beliefs.neural.network import Heads, Inputs, Network
 from bayesbandits.beliefs.neural.outcomes import Binary, Normal, Tally
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.neural.replay import Examples, Replay
 from bayesbandits.beliefs.protocol import Belief, Context, Moments, PerArm, Scores
 from bayesbandits.data.records import Rows

@@ -5,7 +5,8 @@ from typing import ClassVar
 from jaxtyping import Array
 
 from bayesbandits.beliefs.neural.base import NeuralBelief
-from bayesbandits.beliefs.neural.network import Heads, Inputs, Weights
+from bayesbandits.beliefs.neural.network import Heads, Inputs
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.numerics import pytree
 
 

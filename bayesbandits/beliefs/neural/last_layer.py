@@ -6,7 +6,8 @@ import optax
 from jaxtyping import Array
 
 from bayesbandits.beliefs.neural.base import NeuralBelief
-from bayesbandits.beliefs.neural.network import Heads, Inputs, Weights
+from bayesbandits.beliefs.neural.network import Heads, Inputs
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.numerics import pytree
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-Weights = Float[Array, " weights"]
+from bayesbandits.beliefs.neural.perceptron import Perceptron, Weights, cut
+
 Inputs = Float[Array, "rows inputs"]
 Heads = Int[Array, " rows"]
 
 
-class Perceptron(nnx.Module):
+class BuiltInPerceptron(Perceptron):
     """The built-in networks, which start at f = 0. A seed gives the same weights under any JAX version."""
 
     def __init__(self, inputs: int, width: int, depth: int, seed: int, paper: bool, rare: int = 0) -> None:
@@ -33,15 +34,17 @@ class Perceptron(nnx.Module):
             kernels = [rng.normal(0, max(shape[0], 1) ** -0.5, shape) for shape in pairwise(sizes)]
             kernels[-1] *= 0
         kernels[0] = np.pad(kernels[0], [(0, rare), (0, 0)])
-        self.activation, self.gain = (jax.nn.relu, math.sqrt(width)) if paper else (jax.nn.silu, 1.0)
-        self.kernels = nnx.List([nnx.Param(jnp.asarray(kernel.astype(np.float32))) for kernel in kernels])
-        self.offsets = nnx.List([nnx.Param(jnp.asarray(np.zeros(size, np.float32))) for size in sizes[1:]])
+        super().__init__(
+            [jnp.asarray(kernel.astype(np.float32)) for kernel in kernels],
+            [jnp.asarray(np.zeros(size, np.float32)) for size in sizes[1:]],
+            jax.nn.relu if paper else jax.nn.silu,
+        )
+        self.gain = math.sqrt(width) if paper else 1.0
 
     def __call__(self, inputs: Inputs) -> Float[Array, "rows 1"]:
-        *hidden, (last, intercept) = zip(self.kernels, self.offsets, strict=True)
-        for kernel, offset in hidden:
-            inputs = self.activation(inputs @ kernel[...] + offset[...])
-        return self.gain * (jnp.sum(inputs * last[:, 0], -1, keepdims=True) + intercept[...])
+        # The product with the single output column is written out, so that XLA fuses it.
+        output = jnp.sum(self.hidden(inputs) * self.kernels[-1][:, 0], -1, keepdims=True)
+        return self.gain * (output + self.offsets[-1][...])
 
 
 class Body:
@@ -97,13 +100,7 @@ class Body:
 @functools.lru_cache(maxsize=32)
 def built_in_body(inputs: int, width: int, depth: int, seed: int, paper: bool, rare: int) -> Body:
     """Cached, so that equal models share compiled code."""
-    return Body(Perceptron(inputs, width, depth, seed, paper, rare), inputs)
-
-
-def cut(flat: Array, shapes: list[tuple[int, ...]]) -> list[Array]:
-    """The arrays of these shapes that lie one after another in a flat vector."""
-    parts = jnp.split(flat, np.cumsum([math.prod(shape) for shape in shapes], dtype=int)[:-1])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
+    return Body(BuiltInPerceptron(inputs, width, depth, seed, paper, rare), inputs)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from bayesbandits.linalg import block_by_block, potter
+
 Roots = Float[Array, "blocks size size"]
 
 
@@ -13,16 +15,8 @@ def loadings(roots: Roots, gradients: Float[Array, "rows size"]) -> Float[Array,
 
 
 def observe(roots: Roots, block: Array, gradient: Float[Array, " size"], precision: Array) -> tuple[Roots, Array]:
-    """Add w g gᵀ to one block's P, for a `precision` w. Also returns the standard deviation along g before that.
-
-    This is Potter's update, under which no rounding can make the covariance indefinite. With v = Sᵀ g and
-    q = 1 + w vᵀ v, the new root is S − w (S v) vᵀ / (q + √q).
-    """
-    root = roots[0] if len(roots) == 1 else roots[block]
-    loading = gradient @ root
-    variance = loading @ loading
-    total = 1 + precision * variance
-    shrunk = root - jnp.outer(root @ loading * precision / (total + jnp.sqrt(total)), loading)
+    """Add w g gᵀ to one block's P, for a `precision` w. Also returns the standard deviation along g before that."""
+    _, shrunk, variance = potter(roots[0] if len(roots) == 1 else roots[block], gradient, precision)
     return shrunk[None] if len(roots) == 1 else roots.at[block].set(shrunk), jnp.sqrt(variance)
 
 
@@ -33,8 +27,7 @@ def forget(roots: Roots, factor: Array, prior_precision: float) -> Roots:
         inner = factor * jnp.eye(len(root)) + (1 - factor) * prior_precision * root.T @ root
         return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(inner), root.T, lower=True).T
 
-    # One block at a time: batched LAPACK calls from several threads can deadlock XLA's pool.
-    return jax.lax.map(one, roots)
+    return block_by_block(one, roots)
 
 
 def reset(roots: Roots, which: Array, prior_precision: float) -> Roots:

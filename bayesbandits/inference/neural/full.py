@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from bayesbandits.beliefs.neural import uncertainty
 from bayesbandits.beliefs.neural.full import FullBelief
-from bayesbandits.beliefs.neural.network import Network, Weights
+from bayesbandits.beliefs.neural.network import Network
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.neural.replay import Examples
 from bayesbandits.inference.neural.base import NeuralInference
 

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool
 
 from bayesbandits.beliefs.neural import uncertainty
 from bayesbandits.beliefs.neural.last_layer import LastLayerBelief, Training
-from bayesbandits.beliefs.neural.network import Network, Weights, cut
+from bayesbandits.beliefs.neural.network import Network
+from bayesbandits.beliefs.neural.perceptron import Weights, cut
 from bayesbandits.inference.neural.base import NeuralInference
 from bayesbandits.numerics import make_key
 

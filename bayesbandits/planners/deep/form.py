@@ -7,8 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.protocol import Belief, PerArm
-from bayesbandits.planners.deep.network import Networks, Weights
+from bayesbandits.planners.deep.network import Networks
 from bayesbandits.planners.protocol import Situation
 
 

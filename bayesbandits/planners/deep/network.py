@@ -1,9 +1,9 @@
 """The dual-stream network (Duijndam, Koole and van der Mei, section 2.2), and its weights as flat vectors."""
 
-import functools
+import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-Weights = Float[Array, " weights"]
-Activation = Callable[[Array], Array]
+from bayesbandits.beliefs.neural.perceptron import Activation, Perceptron, Weights, cut
 
 
 def soft_sign(x: Array) -> Array:
@@ -20,38 +19,18 @@ def soft_sign(x: Array) -> Array:
     return x * jax.lax.rsqrt(1 + x * x)
 
 
-class Perceptron(nnx.Module):
-    """Dense layers of the given sizes, with an activation between them."""
-
-    def __init__(self, sizes: tuple[int, ...], activation: Activation, rngs: nnx.Rngs) -> None:
-        self.layers = nnx.List(
-            [nnx.Linear(*pair, kernel_init=nnx.initializers.zeros, rngs=rngs) for pair in itertools.pairwise(sizes)]
-        )
-        self.activation = activation
-
-    def __call__(self, inputs: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        values = self.layers[0](inputs.astype(jnp.float32))
-        for layer in self.layers[1:]:
-            values = layer(self.activation(values))
-        return values
-
-
 class BaseStream(nnx.Module):
     """Embeds each arm's belief, and turns an embedding, pooled or not, into a value. Trained offline, then frozen."""
 
-    def __init__(self, embed: tuple[int, ...], head: tuple[int, ...], activation: Activation, rngs: nnx.Rngs) -> None:
-        self.embed = Perceptron(embed, activation, rngs)
-        self.head = Perceptron(head, activation, rngs)
+    def __init__(self, embed: Perceptron, head: Perceptron) -> None:
+        self.embed, self.head = embed, head
 
 
 class Correction(nnx.Module):
-    """The context stream, and the block that fuses it with what the base stream says. Trained online."""
+    """The context stream, and the block that fuses it with the base stream's output. Trained online."""
 
-    def __init__(
-        self, context: tuple[int, ...], fusion: tuple[int, ...], activation: Activation, rngs: nnx.Rngs
-    ) -> None:
-        self.context = Perceptron(context, activation, rngs)
-        self.fusion = Perceptron(fusion, activation, rngs)
+    def __init__(self, context: Perceptron, fusion: Perceptron) -> None:
+        self.context, self.fusion = context, fusion
 
     def __call__(self, base: Float[Array, "*batch base"], context: Float[Array, "*batch width"]) -> Array:
         stream = self.context(context)
@@ -73,39 +52,46 @@ class Networks(NamedTuple):
         return self.correction(base, jnp.clip((context - self.centre) * self.gain, -4, 4))
 
 
-class Layout(NamedTuple):
-    """A module without its weights. They travel as one vector, since each array passed costs a live round time."""
+@dataclasses.dataclass(frozen=True)
+class Architecture[M: (BaseStream, Correction)]:
+    """A module of two perceptrons, without its weights.
 
-    module: type[BaseStream] | type[Correction]
-    first: tuple[int, ...]
+    The weights are kept as one flat vector, since each array passed to compiled code adds to a live round's time.
+    It holds each layer's bias and then its kernel.
+    """
+
+    module: type[M]
+    first: tuple[int, ...]  # the first perceptron's layer sizes, starting with its inputs
     second: tuple[int, ...]
     activation: Activation
 
     @property
     def size(self) -> int:
         """The number of weights."""
-        return sum(leaf.size for leaf in jax.tree.leaves(_skeleton(self)))
+        return sum(map(math.prod, self._shapes))
 
     def initial(self, seed: int) -> np.ndarray:
         """Random kernels of variance 1 / inputs, and zero biases. Drawn in NumPy, which compiles nothing."""
         random = np.random.default_rng([seed, *self.first])
         parts = [
-            random.normal(size=leaf.size) / max(leaf.shape[0], 1) ** 0.5 if leaf.ndim == 2 else np.zeros(leaf.size)
-            for leaf in jax.tree.leaves(_skeleton(self))
+            random.normal(size=math.prod(shape)) / max(shape[0], 1) ** 0.5 if len(shape) == 2 else np.zeros(shape)
+            for shape in self._shapes
         ]
         return np.concatenate(parts).astype(np.float32)
 
-    def build(self, weights: Weights) -> Any:
+    def build(self, weights: Weights) -> M:
         """The module with these weights."""
-        leaves, structure = jax.tree.flatten(_skeleton(self))
-        parts = jnp.split(weights, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
-        return jax.tree.unflatten(structure, shaped)
+        parts, layers = cut(weights, self._shapes), len(self.first) - 1
+        biases, kernels = parts[::2], parts[1::2]
+        return self.module(
+            Perceptron(kernels[:layers], biases[:layers], self.activation),
+            Perceptron(kernels[layers:], biases[layers:], self.activation),
+        )
 
-
-@functools.cache
-def _skeleton(layout: Layout) -> nnx.Module:
-    return jax.eval_shape(lambda: layout.module(layout.first, layout.second, layout.activation, nnx.Rngs(0)))
+    @property
+    def _shapes(self) -> list[tuple[int, ...]]:
+        layers = [*itertools.pairwise(self.first), *itertools.pairwise(self.second)]
+        return [shape for inputs, outputs in layers for shape in [(outputs,), (inputs, outputs)]]
 
 
 def pooled(embeddings: Float[Array, "*batch arms embedding"], available: Array) -> Float[Array, "*batch 1 embedding"]:

@@ -11,7 +11,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from bayesbandits.planners.deep.network import Weights
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.planners.deep.training import adam, loss_and_square
 
 # Losses are averaged between successive powers of two of the outcomes seen, so a fixed record covers any run.

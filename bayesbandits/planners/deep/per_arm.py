@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.protocol import PerArm, Scores
 from bayesbandits.planners.deep import one_armed
 from bayesbandits.planners.deep.form import Outlook, ValueForm
-from bayesbandits.planners.deep.network import BaseStream, Correction, Layout, Networks, Weights, pooled, soft_sign
+from bayesbandits.planners.deep.network import Architecture, BaseStream, Correction, Networks, pooled, soft_sign
 from bayesbandits.planners.gaps import TINY, Gaps, gaps_to_leader
 
 # Before any online training, the logit of the share that carries over: nearly all of it.
@@ -91,12 +92,14 @@ class PerArmForm(ValueForm):
         return jnp.clip(stored // 16, 1, 128)
 
     @property
-    def _base(self) -> Layout:
+    def _base(self) -> Architecture[BaseStream]:
         embed, head = (one_armed.FEATURES, self.hidden, self.embedding), (self.embedding, one_armed.OUTPUTS)
-        return Layout(BaseStream, embed, head, soft_sign)
+        return Architecture(BaseStream, embed, head, soft_sign)
 
-    def _correction(self, width: int) -> Layout:
-        return Layout(Correction, (width, self.fusion, self.embedding), (3 * self.embedding, self.fusion, 1), soft_sign)
+    def _correction(self, width: int) -> Architecture[Correction]:
+        return Architecture(
+            Correction, (width, self.fusion, self.embedding), (3 * self.embedding, self.fusion, 1), soft_sign
+        )
 
 
 def _sides(gaps: Gaps) -> tuple[Float[Array, "2 arms"], Float[Array, "2 arms"]]:

@@ -9,11 +9,11 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.data.checks import one_of, positive_number, whole_number
 from bayesbandits.numerics import in_float64, make_key, pytree, static
 from bayesbandits.planners.deep.form import Outlook, ValueForm
-from bayesbandits.planners.deep.network import Weights
 from bayesbandits.planners.deep.online import Learner, OnlinePhase
 from bayesbandits.planners.deep.per_arm import PerArmForm
 from bayesbandits.planners.deep.pooled import PooledForm

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.planners.backup import BetaArm, backup
 from bayesbandits.planners.deep.form import Outlook, ValueForm
-from bayesbandits.planners.deep.network import BaseStream, Correction, Layout, Networks, Weights, pooled
+from bayesbandits.planners.deep.network import Architecture, BaseStream, Correction, Networks, pooled
 
 Counts = Float[Array, "arms 2"]
 
@@ -100,13 +101,13 @@ class PooledForm(ValueForm):
         return backup(arms.mean, arms.successors(), value, self.discount)
 
     @property
-    def _base(self) -> Layout:
-        return Layout(BaseStream, (2, self.embedding), (self.embedding, self.hidden, 1), jax.nn.relu)
+    def _base(self) -> Architecture[BaseStream]:
+        return Architecture(BaseStream, (2, self.embedding), (self.embedding, self.hidden, 1), jax.nn.relu)
 
     @property
-    def _correction(self) -> Layout:
+    def _correction(self) -> Architecture[Correction]:
         context, fusion = (self.width, self.embedding, self.hidden, 1), (2, self.fusion, self.fusion, 1)
-        return Layout(Correction, context, fusion, jax.nn.relu)
+        return Architecture(Correction, context, fusion, jax.nn.relu)
 
 
 def _base_value(networks: Networks, counts: Float[Array, "*batch arms 2"], available: Array) -> Array:

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from rich.console import Console
 from rich.progress import track
 
+from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.numerics import in_float64, make_key
 from bayesbandits.planners.deep.form import ValueForm
-from bayesbandits.planners.deep.network import Weights
 
 _STEPS_PER_RECORD = 50
 _FIX = "lower learning_rate, or leave it at its default"
