@@ -100,7 +100,7 @@ class Structure:
     start: Callable[[], tuple[Hyper, Params]]
     # The latent sites' values at some parameters, and the log Jacobian of that map.
     sites: Callable[[Hyper, Params], tuple[Values, Scalar]]
-    # Moves categories that the model has not seen to a slot of their own, to be learned from.
+    # Moves categories that the model has not seen to a level of their own, so that they are learned too.
     pooled: Callable[[Array], Array]
     # What the model multiplies a play's log likelihood by, unless that is always 1.
     weight: Callable[[Play], Scalar] | None

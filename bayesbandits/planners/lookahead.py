@@ -14,8 +14,8 @@ from bayesbandits.planners.horizon import HorizonPlanner
 from bayesbandits.planners.normal_index import bonus, pulls_seen
 from bayesbandits.planners.protocol import Situation, best_arms
 
-# A fixed block undervalues a lesson, since play could stop early: the exact discounted index lies about twice as far
-# out. This factor closes part of the distance. With a horizon it brought no gain.
+# A fixed block of pulls undervalues information, since play could stop early: the exact discounted index has about
+# twice the bonus. This factor makes up part of the difference. With a horizon it did not lower regret.
 DISCOUNTED_GAIN = 3.0
 # A block has this many pulls, and more as single pulls teach less, up to a share of the later rounds.
 _BLOCK, _BLOCK_GROWTH, _LONGEST_BLOCK = 2.0, 0.5, 0.2
@@ -102,16 +102,18 @@ def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Arra
     pulls = block_of_pulls(scores, later)
     scale = 1 / jnp.maximum(scores.sd * jnp.sqrt(1 + seen / pulls), TINY)
 
-    def lesson(gap: Array, covariance: PerArm, scale: Array) -> PerArm:
+    def expected_improvement(gap: Array, covariance: PerArm, scale: Array) -> PerArm:
         moved = jnp.maximum(jnp.abs(covariance) * scale, TINY)
         return moved * expected_gain(jnp.maximum(gap / moved, -30))
 
     rivals, repeats = available & ~gaps.leader, gain * later / pulls
-    direct = lesson(gaps.mean, jnp.sum(loadings * scores.shared, -1), scale)
-    free = lesson(gaps.mean, jnp.sum(loadings * gaps.at_leader(scores.shared.T), -1), gaps.at_leader(scale))
+    direct = expected_improvement(gaps.mean, jnp.sum(loadings * scores.shared, -1), scale)
+    free = expected_improvement(
+        gaps.mean, jnp.sum(loadings * gaps.at_leader(scores.shared.T), -1), gaps.at_leader(scale)
+    )
     rival = first(best_arms(gaps.mean + repeats * direct, rivals))
     covariance = jnp.sum(jnp.sum(jnp.where(rival[:, None], loadings, 0), 0) * scores.shared, -1)
-    indirect = lesson(jnp.sum(jnp.where(rival, gaps.mean, 0)), covariance, scale)
+    indirect = expected_improvement(jnp.sum(jnp.where(rival, gaps.mean, 0)), covariance, scale)
     return repeats * jnp.where(gaps.leader, jnp.max(jnp.where(rivals, free, 0)), jnp.maximum(direct, indirect))
 
 

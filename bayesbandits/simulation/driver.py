@@ -24,8 +24,7 @@ from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.simulation import executors
 from bayesbandits.simulation.entries import Entry, entries_of
-from bayesbandits.simulation.job import Job, bytes_of
-from bayesbandits.simulation.refits import blank_rows
+from bayesbandits.simulation.job import Job, blank_rows, bytes_of
 from bayesbandits.simulation.rounds import Played, Setup, run_seeds
 
 MAX_RESULT_BYTES = 8 * 2**30
@@ -112,8 +111,8 @@ def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, 
     planner = entry.planner.for_model(entry.model)
     plan = step.plan_for(planner, entry.belief, width, progress)
     state = planner.start(plan, entry.belief)
-    aligned = np.array_equal(entry.slots, np.arange(len(entry.env.arms)))
-    setup = jax.device_put(Setup(entry.env, entry.slots, plan, planner, width, aligned))
+    aligned = np.array_equal(entry.env_positions, np.arange(len(entry.env.arms)))
+    setup = jax.device_put(Setup(entry.env, entry.env_positions, plan, planner, width, aligned))
     refits = entry.history.checkpoints(rounds)
     replay_bytes = bytes_of(blank_rows(entry.history, refits[-1])) if refits else 1
     widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, state)), _REPLAY_BYTES // replay_bytes)

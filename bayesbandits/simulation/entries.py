@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import cells
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
     belief: Belief
     history: History
     env: Env
-    slots: np.ndarray
+    env_positions: Int[np.ndarray, " arms"]  # where the environment has each of the model's arms; -1 for a spare
 
 
 def entries_of(env: Env, model: Any, planners: Any) -> list[Entry]:
@@ -52,12 +53,12 @@ def _entry(name: Any, env: Env, pair: Any) -> Entry:
     try:
         # A model without context is a fair baseline anywhere: it is shown none.
         seen = env.encoded_for(model.schema) if model.schema.width else env
-        return Entry(name, planner, model, belief, history, seen, _slots(model.arms, env.arms))
+        return Entry(name, planner, model, belief, history, seen, _env_positions(model.arms, env.arms))
     except ValueError as error:
         raise ValueError(f"{name!r} cannot play here: {error}") from None
 
 
-def _slots(ours: Arms, theirs: Arms) -> np.ndarray:
+def _env_positions(ours: Arms, theirs: Arms) -> np.ndarray:
     """The environment's position of each of the model's arms: by label, or in order if either only counts them."""
     mine, offered = list(ours.live.labels), list(theirs.live.labels)
     counted = any(
@@ -70,6 +71,6 @@ def _slots(ours: Arms, theirs: Arms) -> np.ndarray:
             f"the environment has the {len(offered)} arms {cells.listed(offered)}, but the model has the {len(mine)} "
             f"arms {cells.listed(mine)}; use env.model, or build the model with arms=env.arms"
         )
-    slots = np.full(len(ours), -1)
-    slots[[ours.position(label) for label in mine]] = [theirs.position(label) for label in offered]
-    return slots
+    env_positions = np.full(len(ours), -1)
+    env_positions[ours.live.positions] = [theirs.position(label) for label in offered]
+    return env_positions

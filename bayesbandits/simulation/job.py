@@ -11,14 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Rows, Status
+from bayesbandits.inference.history import History
 from bayesbandits.jax_internals import calls_lapack
 from bayesbandits.linalg import LAPACK_TURN
-from bayesbandits.numerics import in_float64
+from bayesbandits.numerics import in_float64, padded_size
 from bayesbandits.simulation import rounds as compiled
 from bayesbandits.simulation.entries import Entry
-from bayesbandits.simulation.refits import Histories
 from bayesbandits.simulation.rounds import BLOCK, Played, Setup
+
+# The shortest buffer of rows that a refit is compiled for.
+_LEAST_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -102,6 +106,41 @@ class Job:
             else:
                 cause = "the environment's rewards are not finite; check its `rewards`, or narrow the model's priors"
             raise ValueError(f"{name!r} failed in run {first_run + run} by round {round}: {cause}")
+
+
+def blank_rows(history: History, rounds: int) -> Rows:
+    """One run's rows before its first round. Their length never changes, so that one program makes every refit."""
+    held = history.rows
+    return held.padded(padded_size(len(held.arm) + rounds, _LEAST_ROWS))
+
+
+class Histories:
+    """The rows of a chunk's runs, stacked, for beliefs that are refitted at shared checkpoints.
+
+    Each run has the rows of the history that it starts from, and then up to `rounds` of its own.
+    """
+
+    def __init__(self, history: History, rounds: int, runs: int) -> None:
+        self.rows, self.folded = jax.tree.map(
+            lambda leaf: np.repeat(np.asarray(leaf)[None], runs, axis=0), (blank_rows(history, rounds), history.folded)
+        )
+        self._held = len(history.rows.arm)
+
+    def append(self, rows: Rows) -> None:
+        """Add a block of rounds, runs first."""
+        start, self._held = self._held, self._held + rows.arm.shape[1]
+        for buffer, part in zip(self.rows, rows, strict=True):
+            buffer[:, start : self._held] = part
+
+    def refit(self, beliefs: Belief) -> Belief:
+        """The beliefs, relinearised on their rows."""
+        # JAX may read the buffers in place, so it must finish before they change.
+        with LAPACK_TURN:
+            return jax.block_until_ready(compiled.refit(beliefs, self.rows, self.folded))
+
+    def program(self, beliefs: Any) -> Any:
+        """The lowered program that `refit` calls."""
+        return compiled.refit.lower(beliefs, self.rows, self.folded)
 
 
 def bytes_of(tree: Any) -> int:

@@ -26,7 +26,7 @@ class Setup:
 
     env: Env
     # For each of the model's positions, the environment's position of that arm, or -1 for a spare one.
-    slots: Int[Array | np.ndarray, " arms"]
+    env_positions: Int[Array | np.ndarray, " arms"]
     plan: Any
     planner: Planner = static()
     width: int = static()
@@ -92,7 +92,7 @@ def show_round(env: Env, world: Any, stream: PRNGKeyArray, round: Array) -> tupl
 
 def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
     """One decision and its outcome."""
-    env, slots = setup.env, jnp.arange(setup.slots.size) if setup.aligned else setup.slots
+    env, positions = setup.env, jnp.arange(setup.env_positions.size) if setup.aligned else setup.env_positions
     world, shown, noise_key = show_round(env, run.world, run.env_stream, round)
     rewards, available = jnp.asarray(env.rewards(world, shown), float), jnp.asarray(env.available(world, shown), bool)
     _check_shapes(env, setup.width, shown, rewards)
@@ -100,10 +100,13 @@ def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
 
     context = shown if setup.width else jnp.zeros(0)
     if not setup.aligned:
-        context, available = context[slots] if context.ndim == 2 else context, available[slots] & (slots >= 0)
+        context, available = (
+            context[positions] if context.ndim == 2 else context,
+            available[positions] & (positions >= 0),
+        )
     situation = Situation.of(run.belief, Request(context, available), setup.plan, run.state)
     (arm, _, _), state = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
-    env_arm = arm if setup.aligned else slots[arm]
+    env_arm = arm if setup.aligned else positions[arm]
     outcome = jnp.asarray(env.outcome(world, shown, env_arm, noise_key), float).reshape(())
     row = run.belief.row(context, arm, outcome[None], jnp.ones(()))
     belief, state = step.observe(setup.planner, situation._replace(state=state), row)

@@ -14,33 +14,33 @@ from experiments.peers_ours import tapes
 
 
 def test_seat_pricing_has_the_papers_revenues_and_kernel():
-    tape = tapes(bb.envs.seat_pricing(), 500, 40, seed=0)
-    business = tape["contexts"][..., 0] == 1
-    np.testing.assert_allclose(tape["rewards"][~business] - [709, 729, 702, 650], 0, atol=0.5)
-    np.testing.assert_allclose(tape["rewards"][business] - [1413, 1740, 2007, 2224], 0, atol=0.5)
+    sampled = tapes(bb.envs.seat_pricing(), 500, 40, seed=0)
+    business = sampled["contexts"][..., 0] == 1
+    np.testing.assert_allclose(sampled["rewards"][~business] - [709, 729, 702, 650], 0, atol=0.5)
+    np.testing.assert_allclose(sampled["rewards"][business] - [1413, 1740, 2007, 2224], 0, atol=0.5)
     before, after = business[:, :-1], business[:, 1:]
     assert after[~before].mean() == pytest.approx(0.08, abs=0.01)
     assert after[before].mean() == pytest.approx(0.94, abs=0.01)
-    seats = tape["outcomes"][business][:, 3]
+    seats = sampled["outcomes"][business][:, 3]
     assert (seats.mean(), seats.var()) == pytest.approx((2224 / 120, 2224 / 120), rel=0.04)
 
 
 def test_random_seat_pricing_spreads_the_truth_as_stated():
-    tape = tapes(bb.envs.seat_pricing("random"), 1, 4000, seed=0)
-    leisure = tape["contexts"][:, 0, 0] == 0
+    sampled = tapes(bb.envs.seat_pricing("random"), 1, 4000, seed=0)
+    leisure = sampled["contexts"][:, 0, 0] == 0
     prices = np.array([60, 80, 100, 120])
-    slope, base = np.polyfit(prices, np.log(tape["rewards"][leisure, 0] / prices).T, 1)
+    slope, base = np.polyfit(prices, np.log(sampled["rewards"][leisure, 0] / prices).T, 1)
     assert (slope.mean(), slope.std(), base.std()) == pytest.approx((-0.013, 0.004, 0.3), rel=0.06)
 
 
 def test_logistic_has_the_papers_instance():
-    tape = tapes(bb.envs.logistic(), 4000, 1, seed=0)
-    design = np.c_[np.ones(4000), tape["contexts"][0]]
-    fit = np.linalg.lstsq(design, scipy.special.logit(tape["rewards"][0]), rcond=None)[0]
+    sampled = tapes(bb.envs.logistic(), 4000, 1, seed=0)
+    design = np.c_[np.ones(4000), sampled["contexts"][0]]
+    fit = np.linalg.lstsq(design, scipy.special.logit(sampled["rewards"][0]), rcond=None)[0]
     assert fit[0].argmax() == 10
     np.testing.assert_allclose(fit[0, [0, 10]], [-0.4634, 1.4656], atol=1e-4)
     np.testing.assert_allclose(np.linalg.norm(fit[1:], axis=0), 0.4)
-    np.testing.assert_allclose(tape["outcomes"][0].mean(0), tape["rewards"][0].mean(0), atol=0.03)
+    np.testing.assert_allclose(sampled["outcomes"][0].mean(0), sampled["rewards"][0].mean(0), atol=0.03)
 
 
 def test_only_a_slope_per_arm_makes_the_best_arm_depend_on_the_context():
@@ -72,13 +72,13 @@ def test_poisson_quantiles_match_scipy():
 def test_classification_shows_each_row_once_in_a_runs_own_order_before_repeating():
     labels = np.array(list("cab") * 10)
     env = bb.envs.classification(np.arange(30.0)[:, None], labels)
-    tape = tapes(env, 90, 2, seed=0)
-    rows = tape["contexts"][..., 0].astype(int)
+    sampled = tapes(env, 90, 2, seed=0)
+    rows = sampled["contexts"][..., 0].astype(int)
     assert env.arms.labels == ("a", "b", "c")
     assert (np.sort(rows[:, :30]) == np.arange(30)).all() and (rows[0] != rows[1]).any()
     assert len(set(rows[0, 30:])) > 15
-    np.testing.assert_array_equal(tape["rewards"], labels[rows][..., None] == np.array(["a", "b", "c"]))
-    np.testing.assert_array_equal(tape["outcomes"], tape["rewards"])
+    np.testing.assert_array_equal(sampled["rewards"], labels[rows][..., None] == np.array(["a", "b", "c"]))
+    np.testing.assert_array_equal(sampled["outcomes"], sampled["rewards"])
 
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, dict])

@@ -11,10 +11,10 @@ from experiments.peers_ours import tapes
 
 
 def test_a_models_truth_comes_from_its_prior():
-    tape = tapes(bb.envs.from_model(bb.models.bernoulli(3)), 100, 300, seed=0)
-    chances = tape["rewards"][:, 0]
+    sampled = tapes(bb.envs.from_model(bb.models.bernoulli(3)), 100, 300, seed=0)
+    chances = sampled["rewards"][:, 0]
     assert scipy.stats.kstest(chances.ravel(), "uniform").pvalue > 0.001
-    assert np.abs(tape["outcomes"].mean(1) - chances).mean() < 0.045
+    assert np.abs(sampled["outcomes"].mean(1) - chances).mean() < 0.045
 
 
 def test_an_agents_truth_comes_from_its_posterior():
@@ -33,9 +33,9 @@ def test_a_custom_model_gives_its_own_rewards_and_outcomes_on_the_rows_of_a_tabl
         numpyro.sample("y", dist.Gamma(4.0, 4.0 / mean))
 
     table = pd.DataFrame({"member": [0.0, 1.0]})
-    tape = tapes(bb.envs.from_model(bb.Model(spend, [2, 5], table), table), 4000, 1, seed=0)
-    np.testing.assert_allclose(tape["rewards"], np.exp(tape["contexts"]) * [2, 5], rtol=0.01)
-    relative = tape["outcomes"] * [2, 5] / np.exp(tape["contexts"])
+    sampled = tapes(bb.envs.from_model(bb.Model(spend, [2, 5], table), table), 4000, 1, seed=0)
+    np.testing.assert_allclose(sampled["rewards"], np.exp(sampled["contexts"]) * [2, 5], rtol=0.01)
+    relative = sampled["outcomes"] * [2, 5] / np.exp(sampled["contexts"])
     assert (relative.mean(), relative.std()) == pytest.approx((1.0, 0.5), abs=0.03)
 
 

@@ -75,12 +75,12 @@ def test_missing_data_sets_are_named(tmp_path):
 
 def test_we_and_the_numpy_floor_both_learn_in_the_peers_benchmark():
     runs = peers_ours.tapes(peers_ours.env_of("linear"), 300, 1, seed=0)
-    tape = peers_harness.Tape("linear", 0, *(runs[part][0] for part in ("contexts", "rewards", "outcomes")))
-    ours = peers_harness.measure(peers_ours.live, [tape], {"planner": "UCB"})
-    floor = peers_harness.measure(peers_rivals.numpy_linear, [tape], {})
+    sampled = peers_harness.Tape("linear", 0, *(runs[part][0] for part in ("contexts", "rewards", "outcomes")))
+    ours = peers_harness.measure(peers_ours.live, [sampled], {"planner": "UCB"})
+    floor = peers_harness.measure(peers_rivals.numpy_linear, [sampled], {})
     assert ours.units == floor.units == 300
     assert ours.regrets[0] == pytest.approx(floor.regrets[0], rel=0.5)
-    assert ours.regrets[0] < 0.2 * np.sum(tape.rewards.max(1) - tape.rewards.mean(1))
+    assert ours.regrets[0] < 0.2 * np.sum(sampled.rewards.max(1) - sampled.rewards.mean(1))
 
 
 def test_ratios_count_compiling_only_end_to_end():

@@ -63,9 +63,9 @@ def test_an_agent_makes_the_same_decisions(pricing, run):
 
 def test_ucb_on_the_unit_ball_is_linucb():
     arms = bb.simulate(BALL, BALL.model, bb.UCB(2.0), 300, 2, record=True).arm.values[0, 1]
-    tape = {name: runs[1] for name, runs in tapes(BALL, 300, 2, seed=0).items()}
+    sampled = {name: runs[1] for name, runs in tapes(BALL, 300, 2, seed=0).items()}
     precision, shift = np.tile(np.eye(2), (3, 1, 1)), np.zeros((3, 2))
-    for contexts, outcomes, arm in zip(tape["contexts"], tape["outcomes"], arms, strict=True):
+    for contexts, outcomes, arm in zip(sampled["contexts"], sampled["outcomes"], arms, strict=True):
         solved = np.linalg.solve(precision, contexts[..., None])[..., 0]
         assert arm == np.argmax((solved * shift).sum(1) + 2 * np.sqrt((solved * contexts).sum(1)))
         precision[arm] += np.outer(contexts[arm], contexts[arm]) / 0.01

@@ -74,8 +74,8 @@ class Replay:
 
     def at_ages(self, ages: Any) -> Examples:
         """Rows by their age, where 0 is the newest. Those that are not held have no weight."""
-        slots = (self.count - 1 - jnp.minimum(ages, self.held - 1)) % len(self.table)
-        rows = jnp.asarray(self.table).at[slots].get(mode="promise_in_bounds")
+        positions = (self.count - 1 - jnp.minimum(ages, self.held - 1)) % len(self.table)
+        rows = jnp.asarray(self.table).at[positions].get(mode="promise_in_bounds")
         arm, outcome, log_weight, mean, sd = rows[:, -_SCALARS:].T
         weight = jnp.where(ages < self.held, jnp.exp(log_weight + self.decay), 0)
         return Examples(rows[:, :-_SCALARS], arm.astype(jnp.int32), outcome, weight, mean, sd)

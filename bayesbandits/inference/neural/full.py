@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from bayesbandits.beliefs.neural import uncertainty
-from bayesbandits.beliefs.neural.full import FullBelief
+from bayesbandits.beliefs.neural.forms import FullBelief
 from bayesbandits.beliefs.neural.network import Network
 from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.neural.replay import Examples

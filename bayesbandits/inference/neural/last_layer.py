@@ -9,7 +9,7 @@ import optax
 from jaxtyping import Array, Bool
 
 from bayesbandits.beliefs.neural import uncertainty
-from bayesbandits.beliefs.neural.last_layer import LastLayerBelief, Training
+from bayesbandits.beliefs.neural.forms import LastLayerBelief, Training
 from bayesbandits.beliefs.neural.network import Network
 from bayesbandits.beliefs.neural.perceptron import Weights, cut
 from bayesbandits.inference.neural.base import NeuralInference

@@ -20,8 +20,8 @@ STRETCHES = 40
 _LARGEST_WEIGHT = 1e3
 
 
-class Learner(NamedTuple):
-    """All that an online step changes. It travels as one vector, since each array costs a live round time."""
+class OnlineState(NamedTuple):
+    """All that an online step changes. It is packed into one vector, since each array adds to a live round's time."""
 
     weights: Weights
     moments: Any
@@ -41,11 +41,11 @@ class OnlinePhase:
     reads_context: bool
 
     def start(self, weights: Weights) -> Float[Array, " packed"]:
-        """A learner that has seen no context, and so reads none yet."""
+        """The packed state before any context. Its `gain` is zero, so the context stream reads nothing yet."""
         return ravel_pytree(self._blank()._replace(weights=weights))[0]
 
-    def unpack(self, packed: Float[Array, " packed"]) -> Learner:
-        """The learner in a vector."""
+    def unpack(self, packed: Float[Array, " packed"]) -> OnlineState:
+        """The state that a vector holds."""
         return ravel_pytree(self._blank())[1](packed)
 
     def step(
@@ -54,32 +54,32 @@ class OnlinePhase:
         replay: Float[Array, "capacity columns"],
         stored: Array,
         key: PRNGKeyArray,
-        residuals: Callable[[Learner, Float[Array, "batch columns"], PRNGKeyArray], Array],
+        residuals: Callable[[OnlineState, Float[Array, "batch columns"], PRNGKeyArray], Array],
     ) -> Float[Array, " packed"]:
         """One step of Adam on rows drawn from the replay, which has been given `stored` rows.
 
         Weights that diverge become NaN, so that the next round fails and does not play on with them.
         """
-        learner, filled = self.unpack(packed), jnp.minimum(stored, len(replay))
+        online, filled = self.unpack(packed), jnp.minimum(stored, len(replay))
         if self.reads_context:
             contexts, used = replay[:, : self.width], jnp.arange(len(replay))[:, None] < filled
             centre, spread = jnp.mean(contexts, 0, where=used), jnp.std(contexts, 0, where=used)
             # A column that varies only by rounding says nothing.
-            learner = learner._replace(centre=centre, gain=jnp.where(spread > 1e-5 * jnp.abs(centre), 1 / spread, 0))
+            online = online._replace(centre=centre, gain=jnp.where(spread > 1e-5 * jnp.abs(centre), 1 / spread, 0))
         draw, rest = jax.random.split(key)
         rows = replay[jax.random.randint(draw, (self.batch,), 0, filled)]
         (loss, square), gradient = jax.value_and_grad(
-            lambda weights: loss_and_square(residuals(learner._replace(weights=weights), rows, rest)), has_aux=True
-        )(learner.weights)
-        change, moments = adam(self.learning_rate).update(gradient, learner.moments)
+            lambda weights: loss_and_square(residuals(online._replace(weights=weights), rows, rest)), has_aux=True
+        )(online.weights)
+        change, moments = adam(self.learning_rate).update(gradient, online.moments)
         # A mask, because a scatter would stop the live round from compiling into one kernel.
         stretch = stored >> np.arange(STRETCHES)[:, None] == 1
-        totals = learner.totals + jnp.where(stretch, jnp.array([loss, square, 1], jnp.float32), 0)
-        weights = jnp.asarray(optax.apply_updates(learner.weights, change))
+        totals = online.totals + jnp.where(stretch, jnp.array([loss, square, 1], jnp.float32), 0)
+        weights = jnp.asarray(optax.apply_updates(online.weights, change))
         weights = jnp.where(jnp.max(jnp.abs(weights)) < _LARGEST_WEIGHT, weights, jnp.nan)
-        return ravel_pytree(learner._replace(weights=weights, moments=moments, totals=totals))[0]
+        return ravel_pytree(online._replace(weights=weights, moments=moments, totals=totals))[0]
 
-    def _blank(self) -> Learner:
+    def _blank(self) -> OnlineState:
         weights, columns = jnp.zeros(self.weights, jnp.float32), np.zeros(self.width, np.float32)
         moments = adam(self.learning_rate).init(weights)
-        return Learner(weights, moments, columns, columns, np.zeros((STRETCHES, 3), np.float32))  # type: ignore[arg-type]
+        return OnlineState(weights, moments, columns, columns, np.zeros((STRETCHES, 3), np.float32))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 The base stream (`one_armed`) says how far above its mean the price may be before an arm is no longer worth a pull.
 The arm that stands the highest price is played. The context stream and the fusion block learn online what share
-of the remaining rounds a lesson in this context carries over to, and the base stream plans for that share.
+of the remaining rounds can use information from this context, and the base stream plans for that share.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ class PerArmForm(ValueForm):
         return one_armed.bellman_residuals(self._base.build(weights), key, batch, self.discounted)
 
     def split(self, trained: np.ndarray, width: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        # Without a context every lesson carries over in full, and there is nothing to learn online.
+        # Without a context all information carries over in full, and there is nothing to learn online.
         return trained, self._correction(width).initial(seed) if width else trained[:0]
 
     def modules(self, base: Weights, correction: Weights, width: int) -> Networks:
@@ -128,7 +128,7 @@ def _bounded(seen: Array) -> Array:
 
 
 def _carried_share(outlook: Outlook, seen: Float[Array, "*batch arms"], context: Array) -> Array:
-    """For each arm, the share of later rounds in which a lesson from this context counts."""
+    """For each arm, the share of later rounds that can use information from this context."""
     embeddings = one_armed.embed(outlook.networks.base, seen, outlook.rounds.astype(jnp.float32))
     everyone = jnp.broadcast_to(pooled(embeddings, outlook.situation.available), embeddings.shape)
     return jax.nn.sigmoid(_HOPEFUL + outlook.networks.fused(jnp.concatenate([embeddings, everyone], -1), context))

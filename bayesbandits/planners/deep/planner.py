@@ -14,7 +14,7 @@ from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.data.checks import one_of, positive_number, whole_number
 from bayesbandits.numerics import in_float64, make_key, pytree, static
 from bayesbandits.planners.deep.form import Outlook, ValueForm
-from bayesbandits.planners.deep.online import Learner, OnlinePhase
+from bayesbandits.planners.deep.online import OnlinePhase, OnlineState
 from bayesbandits.planners.deep.per_arm import PerArmForm
 from bayesbandits.planners.deep.pooled import PooledForm
 from bayesbandits.planners.deep.training import Schedule, pretrain
@@ -49,7 +49,7 @@ class State(NamedTuple):
     """One agent's own part. Without an online phase it has no learner and no replay."""
 
     counts: Int[Array, " 3"]  # decisions made, outcomes stored, and the outcome at which it next trains
-    learner: Float[Array, " packed"] | None
+    learner: Float[Array, " packed"] | None  # an `OnlineState`
     replay: Float[Array, "capacity columns"] | None
     tally: Any
 
@@ -168,8 +168,8 @@ class DeepValueIteration(HorizonPlanner):
         row = jnp.clip(row, -1e30, 1e30).astype(jnp.float32)
         replay, stored = jax.lax.dynamic_update_index_in_dim(state.replay, row, stored % self.replay, 0), stored + 1
 
-        def residuals(learner: Learner, rows: Array, key: PRNGKeyArray) -> Array:
-            return form.online_residuals(self._outlook(situation, learner)[1], rows, key)
+        def residuals(online: OnlineState, rows: Array, key: PRNGKeyArray) -> Array:
+            return form.online_residuals(self._outlook(situation, online)[1], rows, key)
 
         def step(carried: tuple[Array, Array]) -> tuple[Array, Array]:
             # `now` equals `stored`. Work that read `stored` would be hoisted out of the loop, into every round.
@@ -227,14 +227,14 @@ class DeepValueIteration(HorizonPlanner):
     def _phase(self, plan: Plan) -> OnlinePhase:
         return OnlinePhase(plan.correction.size, plan.width, self.online_batch, self.online_rate, self.context_stream)
 
-    def _outlook(self, situation: Situation, learner: Learner | None = None) -> tuple[ValueForm, Outlook]:
-        """The round with the agent's own weights, or with those of `learner`."""
+    def _outlook(self, situation: Situation, online: OnlineState | None = None) -> tuple[ValueForm, Outlook]:
+        """The round with the agent's own weights, or with those of `online`."""
         plan, state = situation.plan, situation.state
         form = self._form(situation.belief.n_arms, plan.width)
         if state.learner is None:
             networks = form.modules(plan.base, plan.correction, plan.width)
         else:
-            learner = learner or self._phase(plan).unpack(state.learner)
-            networks = form.modules(plan.base, learner.weights, plan.width)
-            networks = networks._replace(centre=learner.centre, gain=learner.gain)
+            online = online or self._phase(plan).unpack(state.learner)
+            networks = form.modules(plan.base, online.weights, plan.width)
+            networks = networks._replace(centre=online.centre, gain=online.gain)
         return form, Outlook(situation, networks, self.rounds_left(state.counts[0]), state.tally)

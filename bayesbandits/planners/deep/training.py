@@ -41,15 +41,15 @@ class Schedule(NamedTuple):
 
 def pretrain(form: ValueForm, schedule: Schedule, progress: bool) -> Pretrained:
     """Train the form's network against its own backup, or return what an earlier call trained."""
-    slot = _slot(form, schedule)
-    if not slot:
-        slot.append(_train(form, schedule, progress))
-    return slot[0]
+    entry = _cache_entry(form, schedule)
+    if not entry:
+        entry.append(_train(form, schedule, progress))
+    return entry[0]
 
 
 @functools.lru_cache(maxsize=32)
-def _slot(form: ValueForm, schedule: Schedule) -> list[Pretrained]:
-    """Where a result is kept; apart from `pretrain`, so that `progress` is no part of the key."""
+def _cache_entry(form: ValueForm, schedule: Schedule) -> list[Pretrained]:
+    """The list that holds a result, once there is one. Separate from `pretrain`, to keep `progress` out of the key."""
     return []
 
 

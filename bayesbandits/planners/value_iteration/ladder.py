@@ -1,8 +1,8 @@
-"""Value iteration for a normal belief whose covariance shrinks: a grid of means on each rung of a ladder.
+"""Value iteration for a normal belief whose covariance shrinks: a grid of means for each stage of the run.
 
-The grid spans only the directions that move the gaps between arms. A rung has the covariance that evenly spread
-pulls would leave, and its backup plays one arm until the next rung. A decision takes its first step, a short block
-of pulls, with the agent's true covariance, and only then reads the table.
+The grid spans only the directions that move the gaps between arms. A stage has the covariance that evenly spread
+pulls would leave by then, and its backup plays one arm until the next stage. A decision takes its first step, a
+short block of pulls, with the agent's true covariance, and only then reads the table.
 """
 
 import itertools
@@ -30,12 +30,12 @@ from bayesbandits.planners.value_iteration.problem import Problem, Settings, Ste
 _POINTS = {1: 401, 2: 101, 3: 31}
 _FEWEST_POINTS = 13
 _NODES = 6
-_GROWTH = 0.5  # of the decisions made, from one rung to the next
-# A rung's covariance does not depend on the arms played, so a table that expects to learn at the true rate puts off
-# exploring. With more pulls a rung, less is left to learn later.
+_GROWTH = 0.5  # of the decisions made, from one stage to the next
+# A stage's covariance does not depend on the arms played, so a table that expects to learn at the true rate puts off
+# exploring. With more pulls a stage, less is left to learn later.
 _PULLS_A_ROUND = 3
-_OPEN_GAIN = 0.5  # a run of unknown length may end at any time, and leave a lesson unused
-_REACH = 10  # without a horizon, the ladder ends at this many times the rounds first planned for
+_OPEN_GAIN = 0.5  # a run of unknown length may end at any time, and leave information unused
+_REACH = 10  # without a horizon, the stages end at this many times the rounds first planned for
 _INSTEAD = "bb.Lookahead, which needs no table"
 
 
@@ -51,16 +51,16 @@ class Axes(NamedTuple):
 
 @pytree
 class Ladder(Table):
-    """V on each rung. Past the last one, arms are ranked as `Lookahead` ranks them."""
+    """V at each stage. Past the last one, arms are ranked as `Lookahead` ranks them."""
 
-    values: Float[Array, "rows contexts"]  # the cells of the first rung, then of the second, and so on
+    values: Float[Array, "rows contexts"]  # the cells of the first stage, then of the second, and so on
     policy: Int[Array, "rows contexts"]
     axes: Axes
     grid: Grid
-    rungs: tuple[int, ...] = static()  # decisions made
+    rungs: tuple[int, ...] = static()  # the decisions made when each stage starts; saved plans hold this name
     coordinates: tuple[tuple[int, int, float], ...] = static()  # each axis's context and arm, and its starting gap
     scale_free: bool = static()
-    gain: float = static()  # on the worth of the first step's lesson
+    gain: float = static()  # multiplies the first step's value of information
     residual: float = static()
 
     def action_values(self, situation: Situation, step: Step) -> PerArm:
@@ -79,14 +79,14 @@ class Ladder(Table):
         # The table cannot resolve a move within one cell. It takes a longer one, whose worth grows as its square.
         shrink = jnp.clip(jnp.abs(move / self.grid.spacing(point)).max(-1), 1e-30, 1)
         nodes, chances = normal_quadrature(_NODES)
-        rung = jnp.minimum(jnp.sum(np.array(self.rungs) <= step.made), len(self.rungs) - 1)
+        stage = jnp.minimum(jnp.sum(np.array(self.rungs) <= step.made), len(self.rungs) - 1)
 
         def value(at: Array) -> Array:
-            return self.grid.read(jnp.asarray(self.values), at, rung * math.prod(self.grid.shape))
+            return self.grid.read(jnp.asarray(self.values), at, stage * math.prod(self.grid.shape))
 
         successors = point + (move / shrink[:, None])[:, None] * nodes[:, None], chances
-        lesson = backup(0, successors, lambda at: value(at) - value(point), self.discount, step.kernel)
-        worth = here.mean + self.gain * lesson / pulls * shrink**2 * (scale * step.share / axes.shares)[step.here]
+        information = backup(0, successors, lambda at: value(at) - value(point), self.discount, step.kernel)
+        worth = here.mean + self.gain * information / pulls * shrink**2 * (scale * step.share / axes.shares)[step.here]
         best = first(best_arms(worth, situation.available))
         worth = jnp.where(alike(scores, here.reward, best), jnp.sum(jnp.where(best, worth, 0)), worth)
 
@@ -116,9 +116,9 @@ class Ladder(Table):
 
 
 def solve_ladder(problem: Problem) -> Ladder:
-    """Back the values up from the last rung to the first."""
+    """Back the values up from the last stage to the first."""
     settings, kernel, live = problem.settings, problem.kernel, np.array(problem.live)
-    count, arms, rungs = len(kernel), live.size, _rungs(settings)
+    count, arms, stages = len(kernel), live.size, _stages(settings)
     entries = (count * arms) ** 2
     refuse_if_large(f"the covariance of {arms} arms in {count} contexts", entries, 256 * entries, _INSTEAD)
     gaps = jax.tree.map(np.asarray, jax.jit(gaps_everywhere)(problem.belief, problem.contexts, live))
@@ -129,12 +129,14 @@ def solve_ladder(problem: Problem) -> Ladder:
     level = np.sum(gaps.reward * gaps.leader, -1, keepdims=True) + gaps.mean
     rewards = (level.ravel() + grid.cells @ directions.basis.T).reshape(-1, count, arms).swapaxes(0, 1)
     rewards = np.where(live, rewards, -np.inf)
-    # Where an endless ladder is cut, learning stops and the best arm is played for ever.
-    forever = 0 * kernel if settings.horizon else np.linalg.inv(np.eye(count) - _discount(settings, rungs[-1]) * kernel)
+    # Without a horizon, learning stops at the last stage, and the best arm is played for ever.
+    forever = (
+        0 * kernel if settings.horizon else np.linalg.inv(np.eye(count) - _discount(settings, stages[-1]) * kernel)
+    )
     values, policy = [forever @ rewards.max(-1)], [rewards.argmax(-1)]
     # What that loses is at most the worth of knowing every gap from then on.
-    residual = forever.sum(-1).max() * np.linalg.norm(directions.gap_sd(rungs[-1]))
-    for following, made in problem.shown(list(itertools.pairwise(reversed(rungs)))):
+    residual = forever.sum(-1).max() * np.linalg.norm(directions.gap_sd(stages[-1]))
+    for following, made in problem.shown(list(itertools.pairwise(reversed(stages)))):
         pulls, discount = following - made, _discount(settings, made)
         paid = pulls if discount == 1 else (1 - discount**pulls) / (1 - discount)
         moves = directions.moves(made, pulls).reshape(count, arms, -1)
@@ -154,7 +156,7 @@ def solve_ladder(problem: Problem) -> Ladder:
         policy=jnp.asarray(np.concatenate(policy[::-1], 1).T),
         axes=Axes._make(map(jnp.asarray, axes)),
         grid=grid,
-        rungs=rungs,
+        rungs=stages,
         coordinates=tuple((*divmod(int(pair), arms), float(directions.origin[pair])) for pair in directions.chosen),
         scale_free=scale_free,
         gain=1.0 if settings.horizon else _OPEN_GAIN if settings.discount is None else DISCOUNTED_GAIN,
@@ -164,12 +166,12 @@ def solve_ladder(problem: Problem) -> Ladder:
 
 def _grid(settings: Settings, directions: Directions, contexts: int, arms: int) -> Grid:
     """A grid that holds the starting belief, and crowds around the ties, if its table fits."""
-    dimensions, rungs = len(directions.chosen), len(_rungs(settings))
+    dimensions, stages = len(directions.chosen), len(_stages(settings))
     points = settings.points or _POINTS.get(dimensions, _FEWEST_POINTS)
     cells = points**dimensions
-    need = 8 * cells * (contexts * (rungs + arms) + arms * _NODES * (dimensions + 2))
-    what = f"a grid of {points} points in each of {dimensions} directions, on {rungs} rungs"
-    refuse_if_large(what, cells * contexts * rungs, need, _INSTEAD)
+    need = 8 * cells * (contexts * (stages + arms) + arms * _NODES * (dimensions + 2))
+    what = f"a grid of {points} points in each of {dimensions} directions, at {stages} stages"
+    refuse_if_large(what, cells * contexts * stages, need, _INSTEAD)
     first_sd, last_sd = directions.sd(0), directions.sd(settings.first_rounds)
     centre = np.clip(directions.tie, -2 * first_sd, 2 * first_sd)
     reach = np.abs(centre) + settings.span * first_sd
@@ -178,7 +180,7 @@ def _grid(settings: Settings, directions: Directions, contexts: int, arms: int) 
 
 @jax.jit
 def _sweep(grid: Grid, cells: Array, rewards: Array, moves: Array, following: Array, discount: Array) -> Any:
-    """One rung's values and policy, a context at a time. `following` is already averaged over the next context."""
+    """One stage's values and policy, a context at a time. `following` is already averaged over the next context."""
     nodes, chances = normal_quadrature(_NODES)
 
     def one(context: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -199,13 +201,13 @@ def _units(gaps: Gaps, scale_free: bool) -> Float[Array, " contexts"]:
     return jnp.where((unit > 0) & jnp.isfinite(unit), unit, 1)
 
 
-def _rungs(settings: Settings) -> tuple[int, ...]:
+def _stages(settings: Settings) -> tuple[int, ...]:
     """Numbers of decisions made, close together at the start and before a horizon."""
-    end, rungs = settings.horizon or math.ceil(_REACH * settings.first_rounds), [0]
-    while rungs[-1] < end:
-        room = min(rungs[-1], end - rungs[-1]) if settings.horizon else rungs[-1]
-        rungs.append(rungs[-1] + max(int(_GROWTH * room), 1))
-    return tuple(rungs)
+    end, stages = settings.horizon or math.ceil(_REACH * settings.first_rounds), [0]
+    while stages[-1] < end:
+        room = min(stages[-1], end - stages[-1]) if settings.horizon else stages[-1]
+        stages.append(stages[-1] + max(int(_GROWTH * room), 1))
+    return tuple(stages)
 
 
 def _discount(settings: Settings, made: int) -> float:
