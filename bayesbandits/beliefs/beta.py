@@ -1,18 +1,17 @@
 """The conjugate belief about independent success rates."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
+from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.gaussian import Scalar
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
-from bayesbandits.beliefs.structure import Parametric, Play, over_arms
+from bayesbandits.beliefs.structure import Hyper, Parametric, Play, over_arms
 from bayesbandits.numerics import pytree, standard_gamma, static
-
-_NO_HYPER: Any = ()
 
 
 @pytree
@@ -70,24 +69,29 @@ class BetaBelief(Parametric):
         return total[..., 0], total[..., 1]
 
     @property
+    def _hyper(self) -> Hyper:
+        """A Beta-Bernoulli model has no hyperparameters."""
+        return jnp.zeros(0)
+
+    @property
     def _rate_moments(self) -> tuple[PerArm, PerArm]:
         a, b = self.shapes
         return a / (a + b), a * b / ((a + b) ** 2 * (a + b + 1))
 
     def _rewards(self, context: Context, rates: PerArm) -> PerArm:
         return over_arms(
-            lambda play, rate: self.structure.reward(_NO_HYPER, rate[None], play), self.arms, context, rates
+            lambda play, rate: self.structure.reward(self._hyper, rate[None], play), self.arms, context, rates
         )
 
-    def _of_outcomes(self, context: Context, rates: PerArm, measure: Callable[[Any], Array]) -> PerArm:
+    def _of_outcomes(self, context: Context, rates: PerArm, measure: Callable[[Distribution], Array]) -> PerArm:
         def one(play: Play, rate: Array) -> Scalar:
-            return measure(self.structure.outcome(_NO_HYPER, rate[None], play)).reshape(())
+            return measure(self.structure.outcome(self._hyper, rate[None], play)).reshape(())
 
         return over_arms(one, self.arms, context, rates)
 
     def trials(self, play: Play) -> Scalar:
         """The number of Bernoulli trials in one pull."""
-        law = self.structure.outcome(_NO_HYPER, jnp.full(1, 0.5), play)
+        law = self.structure.outcome(self._hyper, jnp.full(1, 0.5), play)
         return 2 * jnp.asarray(law.mean, float)
 
     def _counted_trials(self, play: Play) -> Scalar:

@@ -6,7 +6,7 @@ couples its arms keeps every parameter in the shared block.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from bayesbandits.linalg import each_block, inverse_root, potter, times, transpo
 from bayesbandits.numerics import pytree
 
 Scalar = Float[Array, ""]
+# A try at factorising: the damping to try next, and the shared root, the slopes, the arms' roots and the log det.
+type _Attempt = tuple[Scalar, tuple[Array, Array, Array, Scalar]]
 
 
 class Params(NamedTuple):
@@ -75,7 +77,7 @@ class Quadratic:
         """Expand a function with a block-arrowhead Hessian. One product gives the same column of every arm's block."""
         (arms, own), shared = centre.own.shape, centre.shared.size
 
-        def column(direction: Array) -> Any:
+        def column(direction: Array) -> tuple[Scalar, Params, Params]:
             tangent = Params(direction[:shared], jnp.broadcast_to(direction[shared:], (arms, own)))
             (value, gradient), (_, curvature) = jax.jvp(jax.value_and_grad(function), (centre,), (tangent,))
             return value, gradient, curvature
@@ -125,7 +127,7 @@ class Quadratic:
         Where the function is not concave, the least damping that makes it so is applied first.
         """
 
-        def factorise(state: tuple[Array, Any]) -> tuple[Array, Any]:
+        def factorise(state: _Attempt) -> _Attempt:
             share = state[0]
             shared, border, own = self.precision.damped(share)
             own_root = inverse_root(own)
@@ -135,7 +137,7 @@ class Quadratic:
             following = jnp.where(share < 1e-6, jnp.maximum(share * 1e3, 1e-14), share * 4)
             return following, (root, -own_root @ coupling, own_root, log_det)
 
-        def failed(state: tuple[Array, Any]) -> Array:
+        def failed(state: _Attempt) -> Array:
             return ~jnp.isfinite(state[1][-1]) & (state[0] < 1e6) & jnp.isfinite(self.value)
 
         unknown = jax.tree.map(lambda block: jnp.full_like(block, jnp.nan), (*self.precision, self.value))
@@ -145,7 +147,7 @@ class Quadratic:
         return spread.centred_on(self.centre.plus(step)), step, log_det
 
     @property
-    def _terms(self) -> tuple[Any, ...]:
+    def _terms(self) -> tuple[Scalar, Params, Precision, Scalar]:
         return self.value, self.gradient, self.precision, self.weight
 
 

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs import spread_bounds
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Scalar
@@ -111,11 +111,11 @@ class NormalBelief(Parametric):
         weight = pulls * self.structure.worth(play) / variance
         spread = jnp.sqrt(weight * (1 + weight * jnp.sum(signal * times(marginal.covariance, signal))))
 
-        def after(node: Array) -> Any:
-            return self.replace(gaussian=self.gaussian.tilted(arm, direction[0], direction[1], spread * node, weight))
+        def after(node: Array) -> Gaussian:
+            return self.gaussian.tilted(arm, direction[0], direction[1], spread * node, weight)
 
         nodes, weights = normal_quadrature(_SUCCESSORS)
-        return jax.vmap(after)(jnp.asarray(nodes)), jnp.asarray(weights)
+        return jax.vmap(lambda node: self.replace(gaussian=after(node)))(jnp.asarray(nodes)), jnp.asarray(weights)
 
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
         if self.structure.indices > 1:
@@ -155,8 +155,8 @@ class NormalBelief(Parametric):
             own = transposed_times(block.root, design.on_own)
         return Marginal(design, through, mean, transposed_times(self.gaussian.root, through), own)
 
-    def _per_arm(self, context: Context, function: Callable[..., Any], *more: Any) -> Any:
-        def one(play: Play, block: Block, *entries: Any) -> Any:
+    def _per_arm[T](self, context: Context, function: Callable[..., T], *more: PyTree) -> T:
+        def one(play: Play, block: Block, *entries: PyTree) -> T:
             return function(play, self.marginal(play, block), *entries)
 
         return over_arms(one, self.arms, context, self.gaussian.blocks, *more)

@@ -85,6 +85,7 @@ class Belief(abc.ABC):
     inference: Inference = static()
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         wrap_in_float64(cls)
 
     @property

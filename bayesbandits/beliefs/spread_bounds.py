@@ -6,7 +6,7 @@ product for all arms, and are tight once the arms have seen many rows. The fine 
 error is small beside the greatest singular value however the context is scaled.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from jaxtyping import Array, Float
 
 from bayesbandits.beliefs.gaussian import Gaussian
 from bayesbandits.linalg import block_by_block, transposed_times
+
+if TYPE_CHECKING:
+    from bayesbandits.beliefs.normal import NormalBelief
 
 
 class Bound(NamedTuple):
@@ -33,7 +36,7 @@ class Bound(NamedTuple):
         return (length * jnp.maximum(share, 0))[None, None]
 
 
-def enclosing(belief: Any, fine: bool) -> jax.tree_util.Partial:
+def enclosing(belief: NormalBelief, fine: bool) -> jax.tree_util.Partial:
     """A function that gives a belief of one index with too little own spread, and one with too much."""
     roots = belief.gaussian.blocks.root
     common = jnp.linalg.cholesky(jnp.mean(roots @ roots.mT / jnp.sum(roots**2, (1, 2), keepdims=True), 0))
@@ -46,8 +49,10 @@ def enclosing(belief: Any, fine: bool) -> jax.tree_util.Partial:
     return jax.tree_util.Partial(_pair, belief, common, bases, greatest, shapes)
 
 
-def _pair(belief: Any, common: Array, bases: Any, scale: Array, shapes: Array | None) -> tuple[Any, ...]:
+def _pair(
+    belief: NormalBelief, common: Array, bases: tuple[Array, Array], scale: Array, shapes: Array | None
+) -> tuple[NormalBelief, ...]:
     # Built inside the caller's program, so that XLA computes what the two have in common once.
     shared, root, blocks, _ = belief.gaussian
-    bounds = (blocks._replace(root=Bound(base, scale, shapes)) for base in bases)
+    bounds = (blocks._replace(root=Bound(base, scale, shapes)) for base in bases)  # type: ignore[arg-type]
     return tuple(belief.replace(gaussian=Gaussian(shared, root, bound, common)) for bound in bounds)

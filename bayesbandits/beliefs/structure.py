@@ -3,12 +3,12 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.gaussian import Params, Scalar
@@ -81,7 +81,7 @@ class Structure:
     """
 
     # The site and the entry behind each shared parameter, which match them up when arms are added.
-    shared_names: tuple[Any, ...]
+    shared_names: tuple[tuple[str, tuple[int, ...]], ...]
     own: int
     hypers: int
     # The first `reward_indices` of the indices are those that the reward depends on.
@@ -119,9 +119,9 @@ class Structure:
     # Whether the posterior is likely to have more than one mode.
     multimodal: bool
     # A function and its arguments that give this structure in another process, where programs cannot be sent.
-    recipe: tuple[Callable[..., Any], tuple[Any, ...]]
+    recipe: tuple[Callable[..., Structure], tuple[object, ...]]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., Structure], tuple[object, ...]]:
         return self.recipe
 
     def design(self, hyper: Hyper, play: Play) -> Design:
@@ -168,7 +168,7 @@ def outcome_moments(law: Distribution) -> tuple[Scalar, Scalar]:
         return jnp.full((), jnp.nan), jnp.full((), jnp.nan)
 
 
-def over_arms(function: Callable[..., Any], arms: ArmTable, context: Array, *per_arm: Any) -> Any:
+def over_arms[T](function: Callable[..., T], arms: ArmTable, context: Array, *per_arm: PyTree) -> T:
     """Map `function(play, *entries)` over the arms. What depends on a common context alone is computed once."""
     context = jnp.asarray(context, float)
     plays = Play(context, jnp.arange(len(arms.value)), jax.tree.map(jnp.asarray, arms))

@@ -3,18 +3,19 @@
 import copy
 import functools
 from importlib import resources
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, PRNGKeyArray
+from numpy.typing import ArrayLike
 
 from bayesbandits import models
 from bayesbandits.beliefs.protocol import Context, PerArm
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
+from bayesbandits.data.records import Label
 from bayesbandits.envs.protocol import Env
 from bayesbandits.models.model import Model
 
@@ -22,26 +23,26 @@ World = tuple[Array, Array]  # the order of the rows, and the current row's clas
 
 
 @functools.lru_cache(maxsize=16)
-def _model(labels: tuple[Any, ...], schema: Schema) -> Model:
+def _model(labels: tuple[Label, ...], schema: Schema) -> Model:
     return models.logistic(list(labels), schema)
 
 
-def example_and_rows(contexts: Any) -> tuple[Schema, np.ndarray]:
-    """The schema of a table or an array of contexts, and its encoded rows."""
-    if hasattr(contexts, "columns") or isinstance(contexts, dict):
-        schema = Schema.of(contexts)
-    elif np.ndim(contexts) == 2:
-        schema = Schema.of(np.shape(contexts)[1])
+def _schema_and_rows(features: object) -> tuple[Schema, np.ndarray]:
+    """The schema of a table or an array of features, and its encoded rows."""
+    if hasattr(features, "columns") or isinstance(features, dict):
+        schema = Schema.of(features)
+    elif len(shape := np.asarray(features).shape) == 2:
+        schema = Schema.of(shape[1])
     else:
-        raise ValueError(f"features have shape {np.shape(contexts)}; pass a table, or an array of rows by columns")
-    return schema, schema.encode_many(contexts, ())
+        raise ValueError(f"features have shape {shape}; pass a table, or an array of rows by columns")
+    return schema, schema.encode_many(features)
 
 
 class Classification(Env):
     """Each class is an arm, and the right one pays 1."""
 
-    def __init__(self, features: Any, labels: Any) -> None:
-        self._schema, self.features = example_and_rows(features)
+    def __init__(self, features: object, labels: ArrayLike) -> None:
+        self._schema, self.features = _schema_and_rows(features)
         labels = np.asarray(labels)
         if labels.shape not in [(len(self.features),), (len(self.features), 1)]:
             raise ValueError(f"got {len(self.features)} rows but labels of shape {labels.shape}; pass one for each row")
@@ -87,7 +88,7 @@ class Classification(Env):
         return (arm == world[1]).astype(float)
 
 
-def classification(features: Any, labels: Any) -> Classification:
+def classification(features: object, labels: ArrayLike) -> Classification:
     """Guess each row's label, and learn only whether the guess was right. Regret counts the mistakes.
 
     `features` is an array or a table (pandas, Polars, a dict of columns); `.model` scales a table's columns and

@@ -1,17 +1,22 @@
 """What `simulate` needs from an environment."""
 
 import abc
-from typing import Any, Self
+from collections.abc import Hashable, Iterable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.protocol import Context, PerArm
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
 from bayesbandits.models.base import BaseModel
+
+# An environment without its arrays: the structure of its attributes, and each leaf's value, or None for an array.
+type _Settings = tuple[PyTreeDef, tuple[Hashable, ...]]
 
 
 class Env(abc.ABC):
@@ -41,23 +46,23 @@ class Env(abc.ABC):
         """How the contexts are encoded."""
         return self.model.schema
 
-    def start(self, key: PRNGKeyArray) -> Any:
+    def start(self, key: PRNGKeyArray) -> PyTree:
         """Draw one run's world."""
         return None
 
     @abc.abstractmethod
-    def step(self, world: Any, key: PRNGKeyArray, round: Array) -> tuple[Any, Context]:
+    def step(self, world: PyTree, key: PRNGKeyArray, round: Array) -> tuple[PyTree, Context]:
         """Move to a round, counted from 0. Returns the world, in unchanged shapes, and that round's context."""
 
     @abc.abstractmethod
-    def rewards(self, world: Any, context: Context) -> PerArm:
+    def rewards(self, world: PyTree, context: Context) -> PerArm:
         """Each arm's true expected reward, from which regret is measured."""
 
     @abc.abstractmethod
-    def outcome(self, world: Any, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
+    def outcome(self, world: PyTree, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
         """Draw what playing `arm` shows."""
 
-    def available(self, world: Any, context: Context) -> Bool[Array, " arms"]:
+    def available(self, world: PyTree, context: Context) -> Bool[Array, " arms"]:
         """The arms that may be played in this round."""
         return jnp.ones(len(self.arms), bool)
 
@@ -71,15 +76,15 @@ class Env(abc.ABC):
             )
         return self
 
-    def _flatten(self) -> tuple[list[Any], Any]:
+    def _flatten(self) -> tuple[list[Array | np.ndarray], _Settings]:
         leaves, structure = jax.tree.flatten(vars(self))
         is_data = [isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in "biuf" for leaf in leaves]
         settings = tuple(None if data else leaf for leaf, data in zip(leaves, is_data, strict=True))
         return [leaf for leaf, data in zip(leaves, is_data, strict=True) if data], (structure, settings)
 
     @classmethod
-    def _unflatten(cls, layout: Any, arrays: Any) -> Self:
-        structure, settings = layout
+    def _unflatten(cls, static: _Settings, arrays: Iterable[Array | np.ndarray]) -> Self:
+        structure, settings = static
         data, env = iter(arrays), object.__new__(cls)
         vars(env).update(structure.unflatten(next(data) if setting is None else setting for setting in settings))
         return env

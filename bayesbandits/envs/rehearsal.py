@@ -1,6 +1,6 @@
 """A model as the truth, to rehearse planners on it before going live."""
 
-from typing import Any, Protocol
+from typing import Protocol, TypeIs
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class Learner(Protocol):
     def history(self) -> History: ...
 
 
-def is_learner(candidate: object) -> bool:
+def is_learner(candidate: object) -> TypeIs[Learner]:
     """Whether this is an agent, which the modules above it cannot import."""
     return all(hasattr(type(candidate), part) or hasattr(candidate, part) for part in ("model", "belief", "history"))
 
@@ -73,13 +73,13 @@ class Rehearsal(Env):
 
 
 @in_float64
-def from_model(model: Model | Learner, contexts: Any = None) -> Rehearsal:
+def from_model(model: Model | Learner, contexts: object = None) -> Rehearsal:
     """Draw each run's truth from a model's prior, or from an agent's posterior, and its outcomes from the model.
 
     Each round draws one of the rows of `contexts`, a table or an array. An agent's own past contexts serve if none
     are given. `from_model(bb.models.bernoulli(10))` is the ten-armed Bernoulli task with uniform priors.
     """
-    agent: Any = model if is_learner(model) else None
+    agent = model if is_learner(model) else None
     source = agent.model if agent else model
     if not isinstance(source, Model):
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.gaussian import Params, Scalar
 from bayesbandits.beliefs.protocol import Belief
@@ -163,10 +163,10 @@ class EvidenceHistory(History):
         self._folded, self._reference = _on_host((self.inference.carried_to(belief, self.folded, prior), moved))
         return moved
 
-    def _state(self) -> dict:
+    def _state(self) -> dict[str, PyTree]:
         return super()._state() | {"folded": self.folded, "reference": self._reference}
 
-    def _set_state(self, state: dict) -> None:
+    def _set_state(self, state: dict[str, PyTree]) -> None:
         super()._set_state(state)
         self._folded, self._reference = state["folded"], state["reference"]
 

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, PyTree
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Rows
@@ -66,14 +66,14 @@ class History:
         due: The count at which the next refit is scheduled.
     """
 
-    def __init__(self, inference: Inference, width: int) -> None:
+    def __init__(self, inference: Inference[Any, Any], width: int) -> None:
         self.inference = inference
         self.capacity = min(_MOST_ROWS, max(4096, padded_size(_MOST_NUMBERS // (width + 4) + 1) // 2))
         self.count = 0
         self.due = next_checkpoint(0)
         # The stored weights and evidence are to be multiplied by this.
         self._scale = 1.0
-        self._buffer = Rows.of(np.empty((0, width)), np.empty(0, int), (), ())
+        self._buffer = Rows.of(np.empty((0, width)), np.empty(0, int), np.empty(0), np.empty(0))
         self._folded: Evidence | None = None
         self._held = self._refitted_at = self._credit = 0
 
@@ -216,10 +216,10 @@ class History:
         self._set_state(jax.tree.map(np.array, with_named_leaves(self._state(), arrays)))
         return self
 
-    def _state(self) -> dict:
+    def _state(self) -> dict[str, PyTree]:
         return {"rows": self.rows, "counters": np.array([self.count, self._refitted_at, self._credit, self.due])}
 
-    def _set_state(self, state: dict) -> None:
+    def _set_state(self, state: dict[str, PyTree]) -> None:
         self._buffer, self._held = state["rows"], len(state["rows"].arm)
         self.count, self._refitted_at, self._credit, self.due = state["counters"].tolist()
 

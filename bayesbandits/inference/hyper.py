@@ -6,20 +6,31 @@ Martino and Chopin, 2009). Without the determinant, the best spread between arms
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from bayesbandits.beliefs.gaussian import Gaussian, Scalar
 from bayesbandits.beliefs.structure import Hyper
 from bayesbandits.inference.newton import Probe, maximise
 from bayesbandits.linalg import eigen
 
+
+class Fit(NamedTuple):
+    """The Laplace approximation at fixed hyperparameters."""
+
+    gaussian: Gaussian
+    log_det: Scalar  # of the covariance's root
+    log_marginal: Scalar
+    seen: Scalar
+
+
 Root = Float[Array, "hypers hypers"]
-# From hyperparameters and an earlier fit to a new fit, which has a `log_marginal`.
-Fitter = Callable[[Hyper, Any], Any]
+# Fits the parameters at given hyperparameters, starting from an earlier fit.
+Fitter = Callable[[Hyper, Fit], Fit]
 
 _DIFFERENCE = 0.1  # in standard deviations
 _LONGEST_STEP = 2.0
@@ -27,17 +38,17 @@ _LONGEST_STEP = 2.0
 _OUTWARD = np.array([0.75, 1.5, 2.5, 4.0, 6.5, 10.0])
 
 
-def optimise(fit: Fitter, start: Hyper, root: Root, earlier: Any, frozen: Array) -> tuple[Hyper, Root, Any]:
+def optimise(fit: Fitter, start: Hyper, root: Root, earlier: Fit, frozen: Array) -> tuple[Hyper, Root, Fit]:
     """The marginal's mode, a root of its covariance, and the fit there: Newton's method on finite differences."""
     count = start.size
     first, second = np.array(list(itertools.combinations(range(count), 2)), int).reshape(-1, 2).T
     axes = np.eye(count)
     stencil = _DIFFERENCE * np.vstack([np.zeros(count), axes, -axes, axes[first] + axes[second]])
 
-    def probe(hyper: Hyper, extra: tuple[Root, Any]) -> Probe:
+    def probe(hyper: Hyper, extra: tuple[Root, Fit]) -> Probe[Hyper, tuple[Root, Fit]]:
         root, earlier = extra
 
-        def visit(central: Any, point: tuple[Array, Array]) -> tuple[Any, Array]:
+        def visit(central: Fit, point: tuple[Array, Array]) -> tuple[Fit, Array]:
             found = fit(hyper + root @ point[1], central)
             return jax.tree.map(lambda new, old: jnp.where(point[0] == 0, new, old), found, central), found.log_marginal
 
@@ -62,7 +73,7 @@ def optimise(fit: Fitter, start: Hyper, root: Root, earlier: Any, frozen: Array)
 
 
 def quantiles(
-    fit: Fitter, mode: Hyper, root: Root, central: Any, levels: Float[Array, "draws hypers"]
+    fit: Fitter, mode: Hyper, root: Root, central: Fit, levels: Float[Array, "draws hypers"]
 ) -> tuple[Float[Array, "draws hypers"], Float[Array, " draws"]]:
     """Hyperparameters at uniform `levels`, and their log density.
 
@@ -74,7 +85,7 @@ def quantiles(
     middles = (edges[1:] + edges[:-1]) / 2
 
     def outward(direction: Hyper) -> Array:
-        def visit(nearer: Any, distance: Array) -> tuple[Any, Array]:
+        def visit(nearer: Fit, distance: Array) -> tuple[Fit, Array]:
             found = fit(mode + distance * direction, nearer)
             return found, found.log_marginal
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import hyper as hyperparameters
 from bayesbandits.inference.evidence import as_sites
 from bayesbandits.inference.history import History, checked, padded
+from bayesbandits.inference.hyper import Fit, Fitter
 from bayesbandits.inference.likelihood import derivatives, expansion
 from bayesbandits.inference.newton import Probe, maximise
 from bayesbandits.inference.normal import NormalInference
@@ -31,15 +31,6 @@ _DRIFT = 0.4
 # In posterior draws, each value of the hyperparameters needs a fit. A few seconds' worth of operations go to them.
 _BUDGET = 2e9
 _FEWEST_FITS = 32
-
-
-class Fit(NamedTuple):
-    """The Laplace approximation at fixed hyperparameters."""
-
-    gaussian: Gaussian
-    log_det: Scalar  # of the covariance's root
-    log_marginal: Scalar
-    seen: Scalar
 
 
 class Laplace(NormalInference[LaplaceBelief]):
@@ -72,7 +63,7 @@ class Laplace(NormalInference[LaplaceBelief]):
                 lambda part: jnp.where(counted, row.weight * part, 0), derivatives(log_likelihood, move)
             )
 
-        def probe(move: Indices, _: object) -> Probe:
+        def probe(move: Indices, _: object) -> Probe[Indices, tuple[Array, Array]]:
             value, gradient, curvature = expanded(move)
             bends, axes = eigen(curvature)
             step = times(axes, transposed_times(axes, gradient - move) / jnp.maximum(jnp.abs(1 + bends), 0.1))
@@ -129,7 +120,7 @@ class Laplace(NormalInference[LaplaceBelief]):
         """One pass for each damped Newton step."""
         known = self.evidence(belief)
 
-        def probe(point: Params, _: Quadratic) -> Probe:
+        def probe(point: Params, _: Quadratic) -> Probe[Params, Quadratic]:
             here = start.centred_on(point)
             evidence = summarise_all(here).plus(known)
             total = self.log_prior(here).plus(evidence)
@@ -168,7 +159,7 @@ class Laplace(NormalInference[LaplaceBelief]):
         return belief.replace(prior_variance=Params(shared, own.mean(0, keepdims=True)))
 
 
-def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Callable[[Hyper, Fit], Fit]:
+def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Fitter:
     """The function that fits the parameters at given hyperparameters, starting from an earlier fit."""
     structure = belief.structure
     likelihood = None if rows is None else expansion(structure, belief.arms, rows)
@@ -183,7 +174,7 @@ def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Call
         log_prior = functools.partial(Quadratic.of, functools.partial(structure.log_prior, hyper))
         fixed = log_prior(start).plus(folded) if structure.normal_prior else folded
 
-        def probe(point: Params, _: Fit) -> Probe:
+        def probe(point: Params, _: Fit) -> Probe[Params, Fit]:
             total = fixed.at(point)
             total = total if structure.normal_prior else total.plus(log_prior(point))
             total = total if likelihood is None else total.plus(likelihood(hyper, point, term))
@@ -297,12 +288,12 @@ def _unresolved(belief: LaplaceBelief, play: Play) -> Callable[[Indices], Scalar
 @jax.jit(static_argnums=5)
 def _integrated(
     belief: LaplaceBelief, rows: Rows, folded: Quadratic, levels: Array, key: PRNGKeyArray, each: int
-) -> Any:
+) -> tuple[Hyper, Params, Array]:
     fit, central = _fitter(belief, rows, folded), _current_fit(belief)
     hypers, log_mass = hyperparameters.quantiles(fit, belief.hyper, belief.hyper_root, central, levels)
     hypers = jnp.where(_frozen_by(belief, folded), belief.hyper, hypers)
 
-    def given(draw: tuple[Hyper, Array, PRNGKeyArray]) -> Any:
+    def given(draw: tuple[Hyper, Array, PRNGKeyArray]) -> tuple[Hyper, Params, Array]:
         hyper, log_mass, key = draw
         found = fit(hyper, central)
         # Far in a tail the fit may fail; the mode stands in.

@@ -1,7 +1,6 @@
 """The value, gradient and Hessian of many rows' log likelihood, in memory that does not grow with the rows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ _SCATTERED = 64
 def derivatives(function: Callable[[Indices], Array], point: Indices) -> tuple[Array, Indices, Array]:
     """A scalar function's value, gradient and negated Hessian."""
 
-    def column(direction: Array) -> Any:
+    def column(direction: Array) -> tuple[Array, Indices, Array]:
         (value, gradient), (_, curvature) = jax.jvp(jax.value_and_grad(function), (point,), (direction,))
         return value, gradient, -curvature
 
@@ -48,7 +47,7 @@ def expansion(structure: Structure, arms: ArmTable, rows: Rows) -> Callable[...,
         end, length = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0)), _TILE
 
     def expand(hyper: Hyper, centre: Params, term: Term = structure.row_likelihood) -> Quadratic:
-        def terms(row: Rows) -> Any:
+        def terms(row: Rows) -> tuple[Array, ...]:
             row, play = structure.weighted_play(arms, row)
             offset, on_shared, on_own = structure.design(hyper, play)
             indices = offset + times(on_shared, centre.shared) + times(on_own, centre.own[row.arm])

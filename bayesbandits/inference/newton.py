@@ -1,40 +1,44 @@
 """Damped Newton ascent, for one row's update, for a refit, and for the hyperparameters."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 
-class Probe(NamedTuple):
-    """What is known at one point."""
+class Probe[Point, Extra](NamedTuple):
+    """The objective and its Newton step at one point."""
 
     value: Array
-    step: Any  # Newton's step from there, shaped like the point
+    step: Point
     decrement: Array  # gradient · step: about the squared distance to the maximum, in standard deviations
-    extra: Any
+    extra: Extra  # whatever else the caller computes there
 
 
-def maximise(
-    probe: Callable[[Any, Any], Probe],
-    start: Any,
-    extra: Any,
+# The best point so far, its probe, the share of its step to try next, and the number of attempts.
+type _Search[Point, Extra] = tuple[Point, Probe[Point, Extra], Array, Array]
+
+
+def maximise[Point, Extra](
+    probe: Callable[[Point, Extra], Probe[Point, Extra]],
+    start: Point,
+    extra: Extra,
     tolerance: float = 1e-7,
-    while_loop: Callable[..., Any] = jax.lax.while_loop,
-) -> tuple[Any, Probe]:
+    while_loop: Callable[..., _Search[Point, Extra]] = jax.lax.while_loop,
+) -> tuple[Point, Probe[Point, Extra]]:
     """Climb from `start`, shortening any step that does not gain. Returns the last good point and its probe.
 
     `probe(point, extra)` is given the extra of the last good probe, and at first `extra`. The value is not finite
     if not even the start was good.
     """
 
-    def unfinished(state: tuple[Any, Probe, Array, Array]) -> Array:
+    def unfinished(state: _Search[Point, Extra]) -> Array:
         _, here, share, count = state
         return (count == 0) | ((here.decrement > tolerance) & (share > 1e-14) & (count < 300))
 
-    def attempt(state: tuple[Any, Probe, Array, Array]) -> tuple[Any, Probe, Array, Array]:
+    def attempt(state: _Search[Point, Extra]) -> _Search[Point, Extra]:
         point, here, share, count = state
         trial = jax.tree.map(lambda x, step: x + share * step, point, here.step)
         there = probe(trial, here.extra)

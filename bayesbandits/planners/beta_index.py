@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from bayesbandits.beliefs.protocol import PerArm
 from bayesbandits.numerics import in_float64, pytree, static
 from bayesbandits.planners import normal_index
-from bayesbandits.planners.backup import BetaArm, Values, backup, expected_gain
+from bayesbandits.planners.backup import BetaArm, Numbers, backup, expected_gain
 
 _COUNTS = 24  # the table's most successes, and its most failures
 _DEPTH = 160
@@ -58,7 +58,7 @@ class BetaIndex:
         return ratio * normal_index.bonus(a + b, rounds, self.discounted)
 
 
-def table_for(a: Values, b: Values, discount: float | None) -> BetaIndex:
+def table_for(a: Numbers, b: Numbers, discount: float | None) -> BetaIndex:
     """The table whose lattice holds the smallest of these Beta parameters, and so usually all of them."""
     least = (float(np.min(shapes)) for shapes in (a, b))
     return _table(tuple(shape if shape < 1 else 1.0 for shape in least), discount)
@@ -99,7 +99,7 @@ def _layers(
         return BetaArm(a + np.arange(pulls + 1), b + np.arange(pulls, -1, -1))
 
     # Past the last layer, the plan is one more block of pulls and then a final choice.
-    mean, seen, left = arms(depth).mean, a + b + depth, rounds if discounted else rounds - depth
+    mean, seen, left = np.asarray(arms(depth).mean), a + b + depth, rounds if discounted else rounds - depth
     block = (left - 1) * seen / (left + seen) / 2 + 1e-12
     margin, moved = mean - prices[:, None], np.sqrt(mean * (1 - mean) / (seen + 1) * block / (seen + block))
     worth = np.maximum(left * margin, block * margin + (left - block) * moved * expected_gain(margin / moved))

@@ -1,11 +1,11 @@
 """How far ahead a planner looks: the `horizon=` and `discount=` settings, and the countdown."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.checks import real_number, whole_number
@@ -66,10 +66,10 @@ class HorizonPlanner(Planner):
             return jnp.maximum(made, self.least_rounds)
         return jnp.where(made < self.horizon, self.horizon - made, made)
 
-    def start(self, plan: Any, belief: Belief) -> Any:
+    def start(self, plan: PyTree, belief: Belief) -> PyTree:
         """No decision has been made. A subclass with more state keeps this count in it."""
         return jnp.zeros((), int)
 
-    def advance(self, situation: Situation, arm: Array) -> Any:
+    def advance(self, situation: Situation, arm: Array) -> PyTree:
         """One more decision has been made."""
         return situation.state + 1

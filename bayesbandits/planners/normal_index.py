@@ -16,7 +16,7 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array
 
 from bayesbandits.beliefs.protocol import PerArm, Scores
-from bayesbandits.planners.backup import Values, backup
+from bayesbandits.planners.backup import Numbers, backup
 
 # Stopping only between blocks of pulls moves a Brownian boundary by -ζ(1/2) / √(2π) of a block's sd.
 _OVERSHOOT = 0.5826
@@ -28,7 +28,7 @@ _SPENT = 1e-6  # stands for no later rounds at all
 _REACH, _GRAIN = np.linspace(-4, 14, 37), np.linspace(0, 1, 9)
 
 
-def bonus(seen: Values, rounds: Values, discounted: bool) -> Array:
+def bonus(seen: Numbers | float, rounds: Numbers | float, discounted: bool) -> Array:
     """How many sds the index lies above the mean, read from a table that is solved once and is good to about 1%."""
     later = jnp.maximum(rounds - 1, 1e-300)
     reach = (jnp.log(later / (seen + 1)) - _REACH[0]) / (_REACH[1] - _REACH[0])
@@ -42,7 +42,7 @@ def pulls_seen(scores: Scores) -> PerArm:
     return jnp.clip(jnp.nan_to_num(scores.noise / scores.sd**2, nan=jnp.inf), 1e-12, 1e30)
 
 
-def solve_bonus(seen: Values, rounds: Values, discounted: bool, steps: int = 600) -> np.ndarray:
+def solve_bonus(seen: Numbers | float, rounds: Numbers | float, discounted: bool, steps: int = 600) -> np.ndarray:
     """The same as `bonus`, by backward induction: to four digits with the default number of `steps`.
 
     A step is one pull, or a block of them once a single pull teaches next to nothing.

@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Concatenate, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Concatenate, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import xarray as xr
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.data.records import Request
+
+if TYPE_CHECKING:
+    from bayesbandits.models.base import BaseModel
 
 # An estimated propensity p has a standard error of sqrt(p (1 - p) / PROPENSITY_DRAWS), at most 0.008.
 PROPENSITY_DRAWS = 4096
@@ -22,9 +26,9 @@ class Situation(NamedTuple):
     belief: Belief
     context: Context
     available: Bool[Array, " arms"]
-    plan: Any = None  # what `Planner.solve` returned
-    state: Any = None  # what `Planner.start`, `advance` or `observe` returned last
-    key: Any = None  # for `advance`: a random key of this round's own
+    plan: PyTree = None  # what `Planner.solve` returned
+    state: PyTree = None  # what `Planner.start`, `advance` or `observe` returned last
+    key: PRNGKeyArray | None = None  # for `advance`: a random key of this round's own
 
     @classmethod
     def of(cls, belief: Belief, request: Request, plan: PyTree, state: PyTree) -> Situation:
@@ -43,25 +47,25 @@ class Planner:
     # False promises that `scores` ignores its key, which makes propensities exact.
     randomised: ClassVar[bool] = True
 
-    def for_model(self, model: Any) -> Planner:
+    def for_model(self, model: BaseModel) -> Planner:
         """This planner with any settings that hold users' contexts or labels encoded for the model."""
         return self
 
-    def check_context(self, plan: Any, context: Any, state: Any = None) -> None:
+    def check_context(self, plan: PyTree, context: np.ndarray, state: PyTree = None) -> None:
         """Called in plain Python after a round in which no arm could be chosen. Raise `ValueError` to say why."""
 
-    def solve(self, belief: Belief, width: int, progress: bool) -> Any:
+    def solve(self, belief: Belief, width: int, progress: bool) -> PyTree:
         """Solve or train what agents on this belief can share, as a pytree; `width` is a context's length.
 
         Raise `ValueError`, naming a planner that would work, if this one cannot plan on the belief.
         """
         return None
 
-    def continuing(self, belief: Belief, state: Any) -> Planner:
+    def continuing(self, belief: Belief, state: PyTree) -> Planner:
         """The planner whose plan serves an agent in this state, when an added arm has it solved again."""
         return self
 
-    def start(self, plan: Any, belief: Belief) -> Any:
+    def start(self, plan: PyTree, belief: Belief) -> PyTree:
         """One agent's initial state, as a pytree of arrays."""
         return None
 
@@ -85,15 +89,15 @@ class Planner:
         others = jax.random.split(jax.random.fold_in(key, 2), PROPENSITY_DRAWS - 1)
         return (shares(key) + jax.vmap(shares)(others).sum(0)) / PROPENSITY_DRAWS
 
-    def advance(self, situation: Situation, arm: Array) -> Any:
+    def advance(self, situation: Situation, arm: Array) -> PyTree:
         """The state after a decision, whether or not its outcome ever comes."""
         return situation.state
 
-    def observe(self, situation: Situation, arm: Array, outcome: Array) -> Any:
+    def observe(self, situation: Situation, arm: Array, outcome: Array) -> PyTree:
         """The state after an outcome. The situation has that decision's context, and the belief before the update."""
         return situation.state
 
-    def describe(self, plan: Any, state: Any) -> xr.Dataset:
+    def describe(self, plan: PyTree, state: PyTree) -> xr.Dataset:
         """What was solved and learned, for people to inspect."""
         return xr.Dataset()
 

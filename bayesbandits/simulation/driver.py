@@ -5,8 +5,8 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -27,6 +27,9 @@ from bayesbandits.simulation.entries import Entry, entries_of
 from bayesbandits.simulation.job import Job, blank_rows, bytes_of
 from bayesbandits.simulation.rounds import Played, Setup, run_seeds
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 MAX_RESULT_BYTES = 8 * 2**30
 # A chunk's beliefs should fit a core's cache. Past this many runs, vectorising gains nothing more.
 _CHUNK_BYTES = 2**20
@@ -38,17 +41,17 @@ Source = BaseModel | Learner | None
 
 
 @in_float64
-def simulate(
+def simulate[Name: Hashable](
     env: Env,
     model: Source,
-    planners: Mapping[Any, Planner | tuple[Source, Planner]] | Planner,
+    planners: Mapping[Name, Planner | tuple[Source, Planner]] | Planner,
     rounds: int = 1000,
     runs: int = 20,
     seed: int | None = 0,
     *,
     record: bool = False,
     progress: bool | None = None,
-    client: Any = None,
+    client: Client | None = None,
     chunk: int | None = None,
 ) -> xr.Dataset:
     """Play each planner for `runs` independent runs of `rounds` rounds, on the same instances, contexts and noise.
@@ -93,7 +96,7 @@ def simulate(
                 with _timed(result.compile_seconds, index):
                     executors.compile_ahead(job)
             play = executors.on_threads if client is None else functools.partial(executors.on_cluster, client)
-            with _timed(result.seconds, index), contextlib.closing(play(job, seeds, tick)) as chunks:  # type: ignore[type-var]
+            with _timed(result.seconds, index), contextlib.closing(play(job, seeds, tick)) as chunks:
                 for first, played in chunks:
                     _store(result, (index, slice(first, first + job.chunk)), played, job.entry)
     return result
@@ -155,7 +158,7 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
 
 def _store(result: xr.Dataset, where: tuple[int, slice], played: Played, entry: Entry) -> None:
     np.cumsum(played.regret, axis=1, out=result.variables["regret"].values[where])
-    if played.arm is not None:
+    if played.arm.size:
         result.arm.values[where] = np.array(entry.model.arms.labels, object)[played.arm]
         result.position.values[where] = played.arm
         result.outcome.values[where] = played.outcome

@@ -1,7 +1,7 @@
 """What is simulated: each named planner with its model, checked against the environment."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -19,7 +19,7 @@ from bayesbandits.planners.protocol import Planner
 class Entry(NamedTuple):
     """A planner, the belief that it starts from, and the environment as its model reads it."""
 
-    name: Any
+    name: Hashable
     planner: Planner
     model: BaseModel
     belief: Belief
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     env_positions: Int[np.ndarray, " arms"]  # where the environment has each of the model's arms; -1 for a spare
 
 
-def entries_of(env: Env, model: Any, planners: Any) -> list[Entry]:
+def entries_of(env: Env, model: object, planners: object) -> list[Entry]:
     """Check `simulate`'s first three arguments and pair them up."""
     if not isinstance(env, Env):
         raise ValueError(f"env is {env!r:.80}; pass one from bb.envs, or an instance of your own subclass of bb.Env")
@@ -40,7 +40,7 @@ def entries_of(env: Env, model: Any, planners: Any) -> list[Entry]:
     return [_entry(name, env, pair) for name, pair in pairs.items()]
 
 
-def _entry(name: Any, env: Env, pair: Any) -> Entry:
+def _entry(name: Hashable, env: Env, pair: Sequence[object]) -> Entry:
     if len(pair) != 2 or not isinstance(pair[1], Planner):
         raise ValueError(f"{name!r} is not a planner; pass one such as bb.UCB(), or a pair (model, planner)")
     source, planner = env.model if pair[0] is None else pair[0], pair[1]

@@ -3,9 +3,9 @@
 import functools
 import pickle
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +14,13 @@ from bayesbandits.numerics import in_float64
 from bayesbandits.simulation.job import Job
 from bayesbandits.simulation.rounds import Played
 
-Tick = Callable[[int], Any]
+if TYPE_CHECKING:
+    from distributed import Client
+
+# Called with the number of decisions made since the last call.
+Tick = Callable[[int], object]
 # Each chunk's first run and its rounds, in the order that they finish.
-Chunks = Iterator[tuple[int, Played]]
+Chunks = Generator[tuple[int, Played]]
 
 
 def compile_ahead(job: Job) -> None:
@@ -47,7 +51,7 @@ def on_threads(job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
         pool.shutdown(cancel_futures=True)
 
 
-def on_cluster(client: Any, job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
+def on_cluster(client: Client, job: Job, seeds: np.ndarray, tick: Tick) -> Chunks:
     """One task for each chunk. Dask plays a lost worker's chunks again elsewhere, from the same seeds."""
     import cloudpickle
     import distributed

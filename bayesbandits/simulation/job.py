@@ -6,10 +6,10 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Rows, Status
@@ -31,7 +31,7 @@ class Job:
 
     entry: Entry
     setup: Setup
-    state: Any
+    state: PyTree
     rounds: int
     refits: list[int]  # the numbers of rounds after which the beliefs are relinearised
     chunk: int
@@ -39,7 +39,7 @@ class Job:
 
     @functools.cached_property
     @in_float64
-    def programs(self) -> list[Any]:
+    def programs(self) -> list[jax.stages.Lowered]:
         """Every program that `play` will call, lowered, so that they can be compiled ahead and side by side."""
         start = (self.setup, self.entry.belief, self.state, np.zeros((self.chunk, 2), np.int64))
         runs = compiled.begin.eval_shape(*start)
@@ -49,8 +49,11 @@ class Job:
         return programs
 
     @in_float64
-    def play(self, first_run: int, seeds: np.ndarray, tick: Callable[[int], Any] = int) -> Played:
-        """Play the runs with these seeds, and return their rounds, runs first. `tick` is told of decisions made."""
+    def play(self, first_run: int, seeds: np.ndarray, tick: Callable[[int], object] = int) -> Played:
+        """Play the runs with these seeds, and return their rounds, runs first.
+
+        Without `record`, every field but `regret` is empty. `tick` is called with the number of new decisions.
+        """
         size = len(seeds)
         padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
         with LAPACK_TURN:
@@ -68,7 +71,7 @@ class Job:
             kept.append([np.array(part[:size]) for part in played[: None if self.record else 1]])
             tick(size * (last - first))
         parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
-        return Played(*parts) if self.record else Played(parts[0], None, None, None)
+        return Played(*parts) if self.record else Played(parts[0], *[np.empty(0)] * 3)
 
     @functools.cached_property
     def _rounds_call_lapack(self) -> bool:
@@ -81,7 +84,7 @@ class Job:
         value = self.entry.model.arms.table.value[played.arm]
         return Rows.of(played.context, played.arm, value, played.outcome)
 
-    def _check(self, played: Played, healthy: np.ndarray, states: Any, first_run: int, first_round: int) -> None:
+    def _check(self, played: Played, healthy: np.ndarray, states: PyTree, first_run: int, first_round: int) -> None:
         """Turn the first sign of trouble into an error that names its cause."""
         name, model = self.entry.name, self.entry.model
         failed = played.arm == Status.NO_ARM
@@ -138,11 +141,11 @@ class Histories:
         with LAPACK_TURN:
             return jax.block_until_ready(compiled.refit(beliefs, self.rows, self.folded))
 
-    def program(self, beliefs: Any) -> Any:
+    def program(self, beliefs: Belief) -> jax.stages.Lowered:
         """The lowered program that `refit` calls."""
         return compiled.refit.lower(beliefs, self.rows, self.folded)
 
 
-def bytes_of(tree: Any) -> int:
+def bytes_of(tree: PyTree) -> int:
     """The memory that a pytree's arrays take."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(jax.eval_shape(lambda: tree)))

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayesbandits import step
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Request, Rows
 from bayesbandits.envs.protocol import Env
+from bayesbandits.inference.evidence import Evidence
 from bayesbandits.numerics import make_key, pytree, same_types, static, with_usable_key
 from bayesbandits.planners.protocol import Planner, Situation
 
@@ -27,7 +28,7 @@ class Setup:
     env: Env
     # For each of the model's positions, the environment's position of that arm, or -1 for a spare one.
     env_positions: Int[Array | np.ndarray, " arms"]
-    plan: Any
+    plan: PyTree
     planner: Planner = static()
     width: int = static()
     # Whether the model and the environment list the same arms in the same order.
@@ -37,27 +38,27 @@ class Setup:
 class Run(NamedTuple):
     """What one run carries from round to round."""
 
-    world: Any
+    world: PyTree
     belief: Belief
-    state: Any
+    state: PyTree
     env_stream: PRNGKeyArray
     planner_stream: PRNGKeyArray
 
 
-class Played(NamedTuple):
+class Played[A: (np.ndarray, Array)](NamedTuple):
     """What happened in one round, or in many."""
 
-    regret: Any
-    arm: Any
-    outcome: Any
-    context: Any  # of the arm that was played
+    regret: Float[A, "*rounds"]
+    arm: Int[A, "*rounds"]
+    outcome: Float[A, "*rounds"]
+    context: Float[A, "*rounds width"]  # of the arm that was played
 
 
-def _over_runs(function: Callable[..., Any], runs: int) -> Callable[..., Any]:
+def _over_runs[T](function: Callable[[PyTree], T], runs: int) -> Callable[[PyTree], T]:
     """`vmap`, except that a lone run keeps its real branches and loops."""
     if runs > 1:
         return jax.vmap(function)
-    return lambda *args: jax.tree.map(lambda x: jnp.asarray(x)[None], function(*jax.tree.map(lambda x: x[0], args)))
+    return lambda run: jax.tree.map(lambda x: jnp.asarray(x)[None], function(jax.tree.map(lambda x: x[0], run)))
 
 
 def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 2"]:
@@ -66,24 +67,24 @@ def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 2"]:
     return (words >> np.uint64(1)).astype(np.int64).reshape(runs, 2)
 
 
-def start_world(env: Env, seed: Array) -> tuple[Any, PRNGKeyArray]:
+def start_world(env: Env, seed: Array) -> tuple[PyTree, PRNGKeyArray]:
     """A run's world, and the stream of its contexts and noise."""
 
-    def start(key: PRNGKeyArray) -> tuple[Any, PRNGKeyArray]:
+    def start(key: PRNGKeyArray) -> tuple[PyTree, PRNGKeyArray]:
         world_key, stream = jax.random.split(key)
         world = env.start(world_key)
         # A round is tried too, since a run's keys are all of one kind.
         jax.eval_shape(a_round, world, stream)
         return world, stream
 
-    def a_round(world: Any, stream: PRNGKeyArray) -> Array:
+    def a_round(world: PyTree, stream: PRNGKeyArray) -> Array:
         world, context, key = show_round(env, world, stream, jnp.zeros((), int))
         return env.outcome(world, context, jnp.zeros((), int), key)
 
     return with_usable_key(start, make_key(seed))
 
 
-def show_round(env: Env, world: Any, stream: PRNGKeyArray, round: Array) -> tuple[Any, Array, PRNGKeyArray]:
+def show_round(env: Env, world: PyTree, stream: PRNGKeyArray, round: Array) -> tuple[PyTree, Array, PRNGKeyArray]:
     """The world in this round, its context, and the key of its outcome, whichever arm is played."""
     context_key, noise_key = jax.random.split(jax.random.fold_in(stream, round))
     moved, context = env.step(world, context_key, round)
@@ -123,7 +124,7 @@ def _check_shapes(env: Env, width: int, context: Array, rewards: Array) -> None:
 
 
 @jax.jit
-def begin(setup: Setup, belief: Belief, state: Any, seeds: Int[Array, "runs 2"]) -> Run:
+def begin(setup: Setup, belief: Belief, state: PyTree, seeds: Int[Array, "runs 2"]) -> Run:
     """Fresh runs, from each one's seeds for the environment and for the planner."""
 
     def one(seeds: Array) -> Run:
@@ -151,6 +152,6 @@ def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, P
 
 
 @jax.jit
-def refit(beliefs: Belief, rows: Rows, folded: Any) -> Belief:
+def refit(beliefs: Belief, rows: Rows, folded: Evidence | None) -> Belief:
     """Relinearise each run's belief. One run at a time, so that each takes only the Newton steps that it needs."""
     return jax.lax.map(lambda run: beliefs.inference.refit(*run), (beliefs, rows, folded))

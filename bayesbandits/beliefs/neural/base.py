@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,13 +36,13 @@ class Settings:
 
 
 @pytree
-class NeuralBelief(Belief):
+class NeuralBelief[Trained](Belief):
     """A network's output is each arm's mean score, and its gradient g gives the variance, gᵀ P⁻¹ g.
 
     P starts at a multiple of the identity, and each outcome adds g gᵀ times its information.
     """
 
-    learner: Any  # a pytree whose vectors run over the weights
+    learner: Trained  # the state of training: a pytree whose vectors run over the weights
     roots: uncertainty.Roots
     owed: Float[Array, ""]  # the forgetting that the roots have yet to undergo
     replay: Replay
@@ -100,7 +100,7 @@ class NeuralBelief(Belief):
         wanted = (held.weight > 0) & (held.arm >= 0) & (2 * ages < int(self.replay.count))
         held = Examples._make(part[wanted] for part in held)
         context, value = held.raw[:, : self.settings.encoder.schema.width], np.asarray(self.arms.value)[held.arm]
-        rows = Rows.of(context, held.arm, value, held.outcome)._replace(weight=held.weight)
+        rows = Rows.of(context, held.arm, value, held.outcome)._replace(weight=np.asarray(held.weight))
         return rows, Moments(held.forecast_mean, held.forecast_sd)
 
     def __repr__(self) -> str:

@@ -20,7 +20,7 @@ class Training(NamedTuple):
 
 
 @pytree
-class LastLayerBelief(NeuralBelief):
+class LastLayerBelief(NeuralBelief[Training]):
     """The default form, whose uncertainty comes from the gradient of the output layer alone.
 
     Each head has a full covariance of its own, so a round's cost is linear in the size of the trunk.
@@ -39,7 +39,7 @@ class LastLayerBelief(NeuralBelief):
 
 
 @pytree
-class FullBelief(NeuralBelief):
+class FullBelief(NeuralBelief[Weights]):
     """NeuralUCB and NeuralTS as in Shumway's "An Exploration of Contextual Bandits" (2025), appendices D and E.
 
     Z = λ I + Σ g gᵀ / m over all the weights, and σ² = gᵀ Z⁻¹ g / m.

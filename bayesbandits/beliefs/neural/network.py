@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from bayesbandits.beliefs.neural.perceptron import Perceptron, Weights, cut
 
@@ -57,7 +57,7 @@ class Body:
     def __init__(self, module: nnx.Module, inputs: int) -> None:
         module = nnx.clone(module)
         module.eval()
-        parts: Any = nnx.split(module, nnx.Param, ...)
+        parts: PyTree = nnx.split(module, nnx.Param, ...)
         self._graph, parameters, self._others = parts
         found, self._structure = jax.tree.flatten(parameters)
         leaves = [np.asarray(leaf, np.float32) for leaf in found]
@@ -78,7 +78,7 @@ class Body:
         sides = iter(trunk), iter(columns)
         return self._call([next(sides[its]) for its in self._in_head], row)[0]
 
-    def _call(self, leaves: list[Any], row: Any) -> Float[Array, " outputs"]:
+    def _call(self, leaves: Sequence[Array | np.ndarray], row: Array | np.ndarray) -> Float[Array, " outputs"]:
         module = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves), self._others, copy=True)
         return module(row[None]).ravel().astype(jnp.float32)
 
@@ -157,7 +157,9 @@ class Network:
         own = jnp.repeat(heads, self.head_size)
         return jnp.pad(own, (self.size - len(own), 0))
 
-    def _each_row(self, function: Any, weights: Weights, inputs: Inputs, head: Heads) -> Any:
+    def _each_row[T](
+        self, function: Callable[[list[Array], Array, Array], T], weights: Weights, inputs: Inputs, head: Heads
+    ) -> T:
         *trunk, heads = cut(weights, self.shapes)
         own = heads[int(self.common) :].at[head].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         own = own + heads[0] if self.common else own

@@ -1,7 +1,7 @@
 """A ring of the latest rows, from which the network is trained."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,14 @@ _SPANS_DRAWN = 4
 
 
 class Examples(NamedTuple):
-    """Replayed rows. Without a leading axis, a single one."""
+    """Replayed rows. Without the leading axis, a single one."""
 
-    raw: Any  # the context, followed by the arm's features
-    arm: Any  # `NO_ARM` once the arm's position has been given to another
-    outcome: Any
-    weight: Any
-    forecast_mean: Any  # of the outcome, made before the row was learned
-    forecast_sd: Any
+    raw: Float[Array, "rows raw"]  # the context, followed by the arm's features
+    arm: Int[Array, " rows"]  # `NO_ARM` once the arm's position has been given to another
+    outcome: Float[Array, " rows"]
+    weight: Float[Array, " rows"]
+    forecast_mean: Float[Array, " rows"]  # of the outcome, made before the row was learned
+    forecast_sd: Float[Array, " rows"]
 
 
 _SCALARS = len(Examples._fields) - 1
@@ -72,7 +72,7 @@ class Replay:
         arm = self.table[:, -_SCALARS].astype(int)
         return dataclasses.replace(self, table=self.table.at[:, -_SCALARS].set(jnp.where(arms[arm], NO_ARM, arm)))
 
-    def at_ages(self, ages: Any) -> Examples:
+    def at_ages(self, ages: Int[Array | np.ndarray, " rows"]) -> Examples:
         """Rows by their age, where 0 is the newest. Those that are not held have no weight."""
         positions = (self.count - 1 - jnp.minimum(ages, self.held - 1)) % len(self.table)
         rows = jnp.asarray(self.table).at[positions].get(mode="promise_in_bounds")

@@ -1,7 +1,6 @@
 """Training as in Shumway's "An Exploration of Contextual Bandits" (2025), appendices D and E."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -94,10 +93,10 @@ def _chunks(belief: FullBelief) -> Array:
     return (belief.replay.held + _CHUNK - 1) // _CHUNK
 
 
-def _summed(belief: FullBelief, function: Callable[[Examples], Any]) -> Any:
+def _summed[T](belief: FullBelief, function: Callable[[Examples], T]) -> T:
     """The sum of `function` over the replay, in as many chunks as hold rows."""
 
-    def chunk(index: Array | int) -> Any:
+    def chunk(index: Array | int) -> T:
         return function(belief.replay.at_ages(index * _CHUNK + np.arange(_CHUNK)))
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(chunk, 0))

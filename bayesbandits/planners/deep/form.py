@@ -2,10 +2,10 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.protocol import Belief, PerArm
@@ -19,7 +19,7 @@ class Outlook(NamedTuple):
     situation: Situation
     networks: Networks
     rounds: Array  # the decisions left, this one included
-    tally: Any  # what `ValueForm.count` returned last
+    tally: PyTree  # what `ValueForm.count` returned last
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +72,10 @@ class ValueForm(abc.ABC):
         """The outcomes between one step of online training and the next, after `stored` of them."""
         return 1
 
-    def tally(self, belief: Belief) -> Any:
+    def tally(self, belief: Belief) -> PyTree:
         """The statistics that the form keeps for itself, before any outcome."""
         return None
 
-    def count(self, tally: Any, arm: Array, outcome: Array) -> Any:
+    def count(self, tally: PyTree, arm: Array, outcome: Array) -> PyTree:
         """Those statistics after an outcome."""
         return tally

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class OnlineState(NamedTuple):
     """All that an online step changes. It is packed into one vector, since each array adds to a live round's time."""
 
     weights: Weights
-    moments: Any
+    moments: optax.OptState
     centre: Float[Array, " width"]
     gain: Float[Array, " width"]
     totals: Float[Array, "stretches 3"]  # of the loss, the mean squared residual and the number of steps

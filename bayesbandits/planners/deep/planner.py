@@ -1,13 +1,13 @@
 """`DeepValueIteration`: its settings, and how a round uses the form and the two phases of training."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.neural.perceptron import Weights
 from bayesbandits.beliefs.protocol import Belief, PerArm
@@ -51,7 +51,7 @@ class State(NamedTuple):
     counts: Int[Array, " 3"]  # decisions made, outcomes stored, and the outcome at which it next trains
     learner: Float[Array, " packed"] | None  # an `OnlineState`
     replay: Float[Array, "capacity columns"] | None
-    tally: Any
+    tally: PyTree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +118,7 @@ class DeepValueIteration(HorizonPlanner):
             check_setting(self, name, one_of, True, False)
 
     @classmethod
-    def paper(cls, **changes: Any) -> Self:
+    def paper(cls, **changes: object) -> Self:
         """The configuration of the paper's section 3.2 and its authors' notebook, with any setting changed."""
         sizes = {"embedding": 32, "hidden": 64, "fusion": 32, "batch": 32, "online_batch": 32, "replay": 1000}
         training = {"pretrain_steps": 500, "learning_rate": 0.001, "online_rate": 0.001, "warm_up": 100}
@@ -181,7 +181,7 @@ class DeepValueIteration(HorizonPlanner):
         learner, due = jax.lax.while_loop(lambda carried: carried[1] <= stored, step, (state.learner, due))
         return state._replace(counts=jnp.stack([made, stored, due]), learner=learner, replay=replay)
 
-    def check_context(self, plan: Plan, context: Any, state: State | None = None) -> None:
+    def check_context(self, plan: Plan, context: np.ndarray, state: State | None = None) -> None:
         """Name online training as the cause of a failed round, if it may be."""
         if state is None or state.learner is None:
             return

@@ -12,8 +12,9 @@ from bayesbandits.beliefs.protocol import Context
 
 MOST_CONTEXTS = 256
 
-# A context is a tuple of numbers, or of (column, cell) pairs: plain data that can be hashed and stored.
-Listed = tuple[tuple[Any, ...], ...]
+# A listed context is a tuple of numbers, or of (column, cell) pairs: plain data that can be hashed and stored.
+type Entry = float | tuple[str, object]
+type Listed = tuple[tuple[Entry, ...], ...]
 
 
 def listed(contexts: Any) -> Listed:
@@ -32,7 +33,7 @@ def listed(contexts: Any) -> Listed:
     return rows
 
 
-def _row(context: Any) -> tuple[Any, ...]:
+def _row(context: object) -> tuple[Entry, ...]:
     if isinstance(context, Mapping) or (isinstance(context, tuple) and context and isinstance(context[0], tuple)):
         return tuple((name, np.asarray(cell).item()) for name, cell in dict(context).items())
     try:
@@ -44,21 +45,21 @@ def _row(context: Any) -> tuple[Any, ...]:
     return tuple(row.tolist())
 
 
-def as_given(rows: Listed) -> list[Any]:
+def as_given(rows: Listed) -> list[dict[str, object] | list[Entry]]:
     """The contexts in the form that an agent takes."""
-    return [dict(row) if row and isinstance(row[0], tuple) else list(row) for row in rows]
+    return [dict(entry for entry in row if isinstance(entry, tuple)) or list(row) for row in rows]
 
 
 def names(rows: Listed) -> list[str]:
     """A short label for each context."""
 
-    def text(cell: Any) -> str:
+    def text(cell: Entry) -> str:
         return f"{cell[0]}={cell[1]}" if isinstance(cell, tuple) else f"{cell:.12g}"
 
     return [", ".join(map(text, row)) or "none" for row in rows]
 
 
-def checked_kernel(transition: Any, count: int) -> tuple[tuple[float, ...], ...]:
+def checked_kernel(transition: object, count: int) -> tuple[tuple[float, ...], ...]:
     """A Markov kernel over `count` contexts, as plain data."""
     try:
         kernel = np.asarray(transition, float)

@@ -6,7 +6,6 @@ not the agent's belief.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import xarray as xr
 from jaxtyping import Array, Float
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm, standard_normal
+from bayesbandits.data.records import Label
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
 from bayesbandits.planners.protocol import Situation
@@ -23,6 +23,9 @@ from bayesbandits.planners.value_iteration.problem import Problem, Step, Table, 
 
 _POINTS, _NODES = 9, 7
 _TOLERANCE = 1e-8  # of a sweep's largest change, beside the largest value
+
+# The means that may follow each arm's pull, and their probabilities.
+type _Successors = tuple[Float[Array, "*batch arms nodes parameters"], Float[Array, "*batch arms nodes"]]
 
 
 @pytree
@@ -52,7 +55,7 @@ class Fixed(Table):
         scores = jnp.asarray(self.scores)[step.here] + jnp.sum(loadings * step.memory, -1)
         return step.memory + loadings[arm] * _gain(situation.belief, situation.context, scores, loadings, outcome)[arm]
 
-    def describe(self, arms: Sequence[Any], contexts: Sequence[str]) -> xr.Dataset:
+    def describe(self, arms: Sequence[Label], contexts: Sequence[str]) -> xr.Dataset:
         coords = {
             f"mean_{axis}": (f"mean_{axis}", points, {"long_name": f"parameter {axis}, in starting sds", "start": 0.0})
             for axis, points in enumerate(self.grid.axes)
@@ -87,18 +90,20 @@ def solve_fixed(problem: Problem) -> Fixed:
     loadings, span = np.concatenate([scores.shared, apart], -1), np.full(dimensions, settings.span)
     grid = Grid.around(np.zeros(dimensions), span, span, points, settings.interpolate)
 
-    def outlook(context: Context, start: PerArm, loadings: Array, noise: PerArm, mean: Array) -> tuple[Array, Any]:
+    def outlook(
+        context: Context, start: PerArm, loadings: Array, noise: PerArm, mean: Array
+    ) -> tuple[Array, _Successors]:
         """Each arm's plug-in reward, and the means that may follow its pull with their probabilities."""
         at = start + loadings @ mean
         if settings.max_count is None:
-            draws, chances = normal_quadrature(_NODES)
+            draws, weights = normal_quadrature(_NODES)
             gains = draws * jax.lax.rsqrt(jnp.sum(loadings**2, -1) + noise)[:, None]
-            chances = jnp.broadcast_to(chances, gains.shape)  # type: ignore[assignment]
+            chances = jnp.broadcast_to(weights, gains.shape)
         else:
             outcomes = jnp.arange(nodes, dtype=float)
             gains = jax.vmap(lambda y: _gain(belief, context, at, loadings, y), out_axes=-1)(outcomes)
             below = jnp.exp(jax.vmap(lambda y: belief.log_likelihood(context, at, y), out_axes=-1)(outcomes[:-1]))
-            chances = jnp.append(below, 1 - below.sum(-1, keepdims=True), -1)  # type: ignore[assignment]
+            chances = jnp.append(below, 1 - below.sum(-1, keepdims=True), -1)
         return belief.rewards(context, at), (mean + gains[..., None] * loadings[:, None], chances)
 
     everywhere = jax.vmap(jax.vmap(outlook, (None, None, None, None, 0)), (0, 0, 0, 0, None))
@@ -124,7 +129,7 @@ def solve_fixed(problem: Problem) -> Fixed:
 
 
 @jax.jit
-def _sweep(grid: Grid, rewards: Array, successors: Any, values: Array, discount: Array, kernel: Array) -> Array:
+def _sweep(grid: Grid, rewards: Array, successors: _Successors, values: Array, discount: Array, kernel: Array) -> Array:
     return backup(rewards, successors, lambda at: grid.read(values, at), discount, kernel[:, None, None])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from bayesbandits.numerics import pytree, static
-from bayesbandits.planners.backup import Values
+from bayesbandits.planners.backup import Numbers
 
 
 @pytree
@@ -70,6 +70,6 @@ class Grid:
             found = [low + share * (high - low) for low, high in zip(found[::2], found[1::2], strict=True)]
         return found[0]
 
-    def _knot(self, axis: int, index: Values) -> Values:
+    def _knot(self, axis: int, index: Numbers) -> Numbers:
         even = index * (2 / (self.points - 1)) - 1
         return self.centre[axis] + self.width[axis] * even / (1 - self.crowding[axis] * abs(even))

@@ -8,7 +8,7 @@ short block of pulls, with the agent's true covariance, and only then reads the 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ import xarray as xr
 from jaxtyping import Array, Float, Int
 
 from bayesbandits.beliefs.protocol import PerArm
+from bayesbandits.data.records import Label
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
 from bayesbandits.planners.gaps import TINY, Gaps, alike, first
@@ -96,8 +97,8 @@ class Ladder(Table):
             beyond, worth_of_arms(belief, situation.context, situation.available, later, max(self.gain, 1)), worth
         )
 
-    def describe(self, arms: Sequence[Any], contexts: Sequence[str]) -> xr.Dataset:
-        coords: dict[str, Any] = {"round": np.array(self.rungs) + 1}
+    def describe(self, arms: Sequence[Label], contexts: Sequence[str]) -> xr.Dataset:
+        coords: dict[str, object] = {"round": np.array(self.rungs) + 1}
         for axis, (points, (context, arm, gap)) in enumerate(zip(self.grid.axes, self.coordinates, strict=True)):
             name = f"arm {arms[arm]} less the mean arm" + f", context {contexts[context]}" * (len(contexts) > 1)
             coords[f"gap_{axis}"] = (f"gap_{axis}", points + gap, {"long_name": name, "start": gap})
@@ -179,7 +180,9 @@ def _grid(settings: Settings, directions: Directions, contexts: int, arms: int) 
 
 
 @jax.jit
-def _sweep(grid: Grid, cells: Array, rewards: Array, moves: Array, following: Array, discount: Array) -> Any:
+def _sweep(
+    grid: Grid, cells: Array, rewards: Array, moves: Array, following: Array, discount: Array
+) -> tuple[Array, Array]:
     """One stage's values and policy, a context at a time. `following` is already averaged over the next context."""
     nodes, chances = normal_quadrature(_NODES)
 

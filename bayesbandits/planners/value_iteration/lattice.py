@@ -6,7 +6,6 @@ states without gaps, in the order of their total.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import xarray as xr
 from jaxtyping import Array, Float, Int
 
 from bayesbandits.beliefs.protocol import PerArm
+from bayesbandits.data.records import Label
 from bayesbandits.numerics import pytree, static
 from bayesbandits.planners.backup import BetaArm, backup
 from bayesbandits.planners.beta_index import BetaIndex, table_for
@@ -61,7 +61,7 @@ class Lattice(Table):
         indices = beta_indices(self.index, belief, situation.context, step.rounds_left)
         return jnp.where(on_lattice, exact[np.maximum(np.cumsum(self.live) - 1, 0)], indices)
 
-    def describe(self, arms: Sequence[Any], contexts: Sequence[str]) -> xr.Dataset:
+    def describe(self, arms: Sequence[Label], contexts: Sequence[str]) -> xr.Dataset:
         size, shown = len(self.origin), len(self.policy)
         depth = next(depth for depth in range(self.depth + 1) if math.comb(depth + size, size) == shown)
         counts = np.diff(_partial_sums(size, depth), axis=0, prepend=0).astype(np.int16)

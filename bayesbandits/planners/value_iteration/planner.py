@@ -1,16 +1,17 @@
 """`ValueIteration`: its settings, the context kernel that it learns, and the choice of table."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.data.checks import one_of, positive_number, real_number, whole_number
-from bayesbandits.data.records import LiveArms
+from bayesbandits.data.records import Label, LiveArms
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Situation, check_setting
 from bayesbandits.planners.value_iteration import contexts as finite
@@ -18,6 +19,9 @@ from bayesbandits.planners.value_iteration.fixed import solve_fixed
 from bayesbandits.planners.value_iteration.ladder import solve_ladder
 from bayesbandits.planners.value_iteration.lattice import solve_lattice
 from bayesbandits.planners.value_iteration.problem import Problem, Settings, Step, Table
+
+if TYPE_CHECKING:
+    from bayesbandits.models.base import BaseModel
 
 # Contexts come in spells, so their shares of the rounds are trusted only as those outnumber this.
 _EVEN_ROUNDS = 100
@@ -27,7 +31,7 @@ class _State(NamedTuple):
     made: Int[Array, ""]
     last: Int[Array, ""] | None  # the last decision's context, when the kernel is learned
     counts: Float[Array, "contexts contexts"] | None  # its rows' Dirichlet parameters
-    memory: Any
+    memory: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +62,14 @@ class ValueIteration(Settings):
         6.0218
     """
 
+    # These two are replaced by nested tuples, which can be hashed.
     contexts: Any = None
-    transition: Any = None
+    transition: Sequence[Sequence[float]] | np.ndarray | None = None
     transition_prior: float = dataclasses.field(default=1.0, kw_only=True)
     # What `for_model` found: the contexts as the model encodes them, and the arms' labels.
-    bound: tuple[finite.Listed, tuple[Any, ...]] | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    bound: tuple[finite.Listed, tuple[Label | None, ...]] | None = dataclasses.field(
+        default=None, kw_only=True, repr=False
+    )
 
     randomised: ClassVar[bool] = False
 
@@ -90,19 +97,21 @@ class ValueIteration(Settings):
         return f"{type(self).__name__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in changed)})"
 
     @classmethod
-    def paper(cls, contexts: Any = None, transition: Any = None, **changes: Any) -> Self:
+    def paper(
+        cls, contexts: object = None, transition: Sequence[Sequence[float]] | np.ndarray | None = None, **changes: Any
+    ) -> Self:
         """Contextual value iteration as Duijndam, Koole and van der Mei ran it on seat pricing."""
         grid = {"points": 5, "span": 1.5, "interpolate": False, "max_count": 12, "jitter": 0.5, "sweeps": 250}
         return cls(contexts, transition, **{"discount": 0.99, "covariance": "fixed", **grid, **changes})
 
     @in_float64
-    def solution(self, model: Any, progress: bool = False) -> xr.Dataset:
+    def solution(self, model: BaseModel, progress: bool = False) -> xr.Dataset:
         """Solve from a model's prior, and describe the result. `Agent.planning()` describes an agent's."""
         planner, belief = self.for_model(model), model.prior()
         plan = planner.solve(belief, model.schema.width, progress)
         return planner.describe(plan, planner.start(plan, belief))
 
-    def for_model(self, model: Any) -> Self:
+    def for_model(self, model: BaseModel) -> Self:
         rows: finite.Listed = ((),)
         if self.contexts is not None:
             try:
@@ -152,7 +161,7 @@ class ValueIteration(Settings):
     def observe(self, situation: Situation, arm: Array, outcome: Array) -> _State:
         return situation.state._replace(memory=situation.plan.observe(situation, self._step(situation), arm, outcome))
 
-    def check_context(self, plan: Table, context: np.ndarray, state: Any = None) -> None:
+    def check_context(self, plan: Table, context: np.ndarray, state: _State | None = None) -> None:
         if not finite.matches(self._encoded, np.asarray(context)).any():
             raise ValueError(
                 f"this context (encoded as {np.asarray(context).tolist()!r:.80}) is not among the contexts that "

@@ -1,19 +1,18 @@
 """The policy map: the arm that value iteration plays in each state."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from numpy.typing import ArrayLike
 
 _PULLS = 10
 _PANELS = 6
 
 
-def policy_map(solution: Any, round: int | None = None, **where: Any) -> Figure:
+def policy_map(solution: object, round: int | None = None, **where: ArrayLike) -> Figure:
     """Draw the best arm over two axes of a solved table, with a panel for each context and contours of the value.
 
     Args:
@@ -50,7 +49,7 @@ def policy_map(solution: Any, round: int | None = None, **where: Any) -> Figure:
     return figure
 
 
-def _grid_plane(table: xr.Dataset, round: int | None, where: dict[str, Any]) -> xr.Dataset:
+def _grid_plane(table: xr.Dataset, round: int | None, where: dict[str, ArrayLike]) -> xr.Dataset:
     axes = [str(dim) for dim in table.policy.dims if dim not in ("round", "context")]
     if not set(where) <= set(axes):
         raise ValueError(f"the table has no axis {sorted(set(where) - set(axes))}; its axes are {axes}")

@@ -4,15 +4,16 @@ import abc
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 from rich.console import Console
 from rich.progress import track
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
+from bayesbandits.data.records import Label
 from bayesbandits.numerics import pytree, static
 from bayesbandits.planners.horizon import HorizonPlanner
 from bayesbandits.planners.protocol import Situation
@@ -61,7 +62,7 @@ class Step(NamedTuple):
     here: Array  # the position of its context
     kernel: Float[Array, " contexts"]  # the chances of the next context
     share: Array  # of the rounds that this context gets
-    memory: Any  # what the table's own filter carries
+    memory: PyTree  # what the table's own filter carries
 
 
 @pytree
@@ -76,18 +77,18 @@ class Table(abc.ABC):
         """Q for each arm, up to a constant."""
 
     @abc.abstractmethod
-    def describe(self, arms: Sequence[Any], contexts: Sequence[str]) -> xr.Dataset:
+    def describe(self, arms: Sequence[Label], contexts: Sequence[str]) -> xr.Dataset:
         """`value`, `policy` (the best arm's position), `start_value` and `residual`, given the names of things."""
 
-    def start(self) -> Any:
+    def start(self) -> PyTree:
         """The memory of a table that follows a filter of its own, and not the agent's belief."""
         return None
 
-    def advance(self, situation: Situation, step: Step) -> Any:
+    def advance(self, situation: Situation, step: Step) -> PyTree:
         """The memory after a decision."""
         return step.memory
 
-    def observe(self, situation: Situation, step: Step, arm: Array, outcome: Array) -> Any:
+    def observe(self, situation: Situation, step: Step, arm: Array, outcome: Array) -> PyTree:
         """The memory after an outcome."""
         return step.memory
 
