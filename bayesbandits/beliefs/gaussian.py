@@ -27,9 +27,11 @@ class Params(NamedTuple):
     own: Float[Array, "arms own"]
 
     def plus(self, other: Params, share: Array | float = 1.0) -> Params:
+        """These plus `share` times the others."""
         return Params(self.shared + share * other.shared, self.own + share * other.own)
 
     def dot(self, other: Params) -> Scalar:
+        """The inner product."""
         return jnp.sum(self.shared * other.shared) + jnp.sum(self.own * other.own)
 
 
@@ -41,6 +43,7 @@ class Precision(NamedTuple):
     own: Float[Array, "arms own own"]
 
     def times(self, vector: Params) -> Params:
+        """The matrix-vector product."""
         shared = times(self.shared, vector.shared) + transposed_times(self.border, vector.own).sum(0)
         return Params(shared, times(self.border, vector.shared) + times(self.own, vector.own))
 
@@ -68,6 +71,7 @@ class Quadratic:
 
     @classmethod
     def zero(cls, centre: Params) -> Self:
+        """The function that is zero everywhere."""
         (arms, own), shared = centre.own.shape, centre.shared.size
         precision = Precision(jnp.zeros((shared, shared)), jnp.zeros((arms, own, shared)), jnp.zeros((arms, own, own)))
         return cls(centre, jnp.zeros(()), jax.tree.map(jnp.zeros_like, centre), precision, jnp.zeros(()))
@@ -107,7 +111,7 @@ class Quadratic:
             return Quadratic(self.centre, *jax.tree.map(lambda term: factor * term, self._terms))
 
     def maximised_over(self, arms: Bool[Array, " arms"]) -> Quadratic:
-        """With these arms' own parameters at their best for any shared ones, and so no longer in it."""
+        """The profile function: maximised over these arms' own parameters, for each value of the shared ones."""
         chosen, (shared, border, own) = arms[:, None, None], self.precision
         root = inverse_root(jnp.where(chosen, own, jnp.eye(own.shape[-1]))) * chosen
         slope, coupling = transposed_times(root, self.gradient.own), root.mT @ border
@@ -179,14 +183,17 @@ class Gaussian(NamedTuple):
 
     @property
     def mean(self) -> Params:
+        """Each parameter's marginal mean."""
         return Params(self.shared, self.blocks.offset + times(self.blocks.slope, self.shared))
 
     @property
     def variance(self) -> Params:
+        """Each parameter's marginal variance."""
         own = jnp.sum(self.blocks.root**2, -1) + jnp.sum((self.blocks.slope @ self.root) ** 2, -1)
         return Params(jnp.sum(self.root**2, -1), own)
 
     def covariance_times(self, vector: Params) -> Params:
+        """The product of the full covariance and a vector."""
         _, slope, own_root = self.blocks
         shared = times(
             self.root, transposed_times(self.root, vector.shared + transposed_times(slope, vector.own).sum(0))
@@ -194,13 +201,16 @@ class Gaussian(NamedTuple):
         return Params(shared, times(own_root, transposed_times(own_root, vector.own)) + times(slope, shared))
 
     def centred_on(self, mean: Params) -> Gaussian:
+        """The normal with this covariance and another mean."""
         offset = mean.own - times(self.blocks.slope, mean.shared)
         return Gaussian(mean.shared, self.root, self.blocks._replace(offset=offset))
 
     def block(self, arm: Array) -> Block:
+        """One arm's block."""
         return Block._make(jax.lax.dynamic_index_in_dim(part, arm, keepdims=False) for part in self.blocks)
 
     def with_block(self, arm: Array, block: Block) -> Block:
+        """All arms' blocks, with one replaced."""
         return jax.tree.map(lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, arm, 0), self.blocks, block)
 
     def tilted(self, arm: Array, on_shared: Array, on_own: Array, pull: Array, weight: Array) -> Gaussian:

@@ -28,9 +28,9 @@ class LaplaceBelief(NormalBelief):
         return self.replace(gaussian=self.gaussian.centred_on(mean))
 
     def _near(self, function: Callable[[Indices], Scalar], marginal: Marginal, count: int) -> Callable[[Array], Scalar]:
-        """The function with its curvature faded as far as the data have narrowed its slope.
+        """The function, blended with its tangent in proportion to how far the data have narrowed its value.
 
-        Data may pin a product a · b and leave the factors free. The posterior then follows a curve, while the
+        Data may determine a product a · b and leave the factors free. The posterior then follows a curve, while the
         normal follows its tangent, so a plain draw would stray from the product by more than the data allow.
         """
         exact = super()._near(function, marginal, count)

@@ -35,6 +35,7 @@ class Opening(NamedTuple):
 
     @property
     def variance(self) -> Scalar:
+        """The sample variance of these outcomes."""
         return (self.squares - self.total**2 / jnp.maximum(self.size, 1)) / jnp.maximum(self.size - 1, 1)
 
     def after(self, rows: Rows) -> Opening:
@@ -70,18 +71,18 @@ class UnknownNoiseBelief(LinearBelief):
     def draw(self, key: PRNGKeyArray, context: Context, scale: Array | float = 1.0) -> PerArm:
         first, second = jax.random.split(key)
         sd = jnp.sqrt(self.rate / standard_gamma(first, self.shape))
-        return jnp.where(self._blind, 0, super().draw(second, context, scale * sd))
+        return jnp.where(self._unscaled, 0, super().draw(second, context, scale * sd))
 
     def scores(self, context: Context) -> Scores:
         mean, shared, own, noise = super().scores(context)
         sd = jnp.sqrt(self._variance)
         # Until the outcomes vary there is no scale: all arms get one score, so that every planner spreads evenly.
         blank = [jnp.full_like(own, 1 / max(own.shape[1], 1) ** 0.5), jnp.ones_like(noise)]
-        own, noise = (jnp.where(self._blind, *pair) for pair in zip(blank, [sd * own, sd**2 * noise], strict=True))
-        return Scores(jnp.where(self._blind, 0, mean), jnp.where(self._blind, 0, sd * shared), own, noise)
+        own, noise = (jnp.where(self._unscaled, *pair) for pair in zip(blank, [sd * own, sd**2 * noise], strict=True))
+        return Scores(jnp.where(self._unscaled, 0, mean), jnp.where(self._unscaled, 0, sd * shared), own, noise)
 
     def rewards(self, context: Context, scores: PerArm) -> PerArm:
-        return jnp.where(self._blind, scores, super().rewards(context, scores))
+        return jnp.where(self._unscaled, scores, super().rewards(context, scores))
 
     def ranking(self, context: Context) -> Scores | None:
         return None
@@ -96,7 +97,7 @@ class UnknownNoiseBelief(LinearBelief):
 
     @jax.jit
     def predict(self, context: Context) -> tuple[Moments, Moments]:
-        sd = jnp.where((self.shape > 1) & ~self._blind, jnp.sqrt(self.rate / (self.shape - 1)), jnp.inf)
+        sd = jnp.where((self.shape > 1) & ~self._unscaled, jnp.sqrt(self.rate / (self.shape - 1)), jnp.inf)
         reward, outcome = self._plugged_in(jnp.ones(())).predict(context)
         return reward._replace(sd=jnp.where(reward.sd > 0, sd * reward.sd, 0)), outcome._replace(sd=sd * outcome.sd)
 
@@ -109,7 +110,8 @@ class UnknownNoiseBelief(LinearBelief):
             )
 
     @property
-    def _blind(self) -> Array:
+    def _unscaled(self) -> Array:
+        """Whether the model has no scale yet, because all outcomes so far are equal."""
         return (
             jnp.asarray(False)
             if self.opening is None
@@ -127,12 +129,12 @@ class UnknownNoiseBelief(LinearBelief):
 
     @property
     def rate(self) -> Scalar:
-        """Its rate."""
+        """The rate of the noise variance's posterior."""
         return self.noise.rate * self._unit_variance + self.squares / 2
 
     @property
     def _variance(self) -> Scalar:
-        """The mean of σ², or a stand-in for it while the shape is too small for one."""
+        """The mean of σ², or a finite substitute while the shape is too small for it to exist."""
         return self.rate / jnp.maximum(self.shape - 1, self.shape / 3)
 
     def _plugged_in(self, variance: Scalar) -> LinearBelief:
@@ -140,7 +142,7 @@ class UnknownNoiseBelief(LinearBelief):
         return LinearBelief(self.arms, self.inference, self.structure, gaussian, hyper, self.seen, self.squares)
 
     def _level(self, moments: Moments) -> Moments:
-        return Moments(jnp.where(self._blind, 0, moments.mean), jnp.where(self._blind, 1, moments.sd))
+        return Moments(jnp.where(self._unscaled, 0, moments.mean), jnp.where(self._unscaled, 1, moments.sd))
 
     def with_opening(self, opening: Opening | None) -> Self:
         """This belief with its prior moved to the origin of another opening."""

@@ -1,4 +1,4 @@
-"""What planners ask of a normal belief about the parameters, conjugate or LaplaceBelief."""
+"""What planners ask of a normal belief about the parameters, conjugate or Laplace."""
 
 import functools
 from collections.abc import Callable
@@ -27,13 +27,14 @@ class Marginal(NamedTuple):
     """One play's indices: mean + shared @ e + own @ e_arm, for standard normal e and e_arm."""
 
     design: Design
-    through: Float[Array, "indices shared"]  # their slope in the shared parameters, counting the arm's block
+    through: Float[Array, "indices shared"]  # their slope in the shared parameters, also via the arm's own
     mean: Indices
     shared: Float[Array, "indices shared"]
     own: Float[Array, "indices own"]
 
     @property
     def covariance(self) -> Float[Array, "indices indices"]:
+        """The indices' covariance."""
         return _gram(self.shared) + _gram(self.own)
 
 
@@ -187,7 +188,7 @@ class NormalBelief(Parametric):
         return outcome_moments(self.structure.outcome(self.hyper, indices, play))
 
     def signal(self, play: Play, marginal: Marginal) -> tuple[Indices, Scalar]:
-        """A pull, taken as seeing `signal @ indices` with some variance: the Fisher information of a GLM."""
+        """A pull as a noisy observation of `signal @ indices`: the signal, and the variance of its noise."""
         signal, variance = jax.grad(lambda indices: self.outcome_moments(play, indices), has_aux=True)(marginal.mean)
         # An outcome without moments is taken to halve the variance of the first index.
         known = jnp.isfinite(variance + signal.sum())
@@ -221,7 +222,7 @@ class NormalBelief(Parametric):
 
 
 def _gram(loadings: Float[Array, "n columns"]) -> Float[Array, "n n"]:
-    if len(loadings) == 1:  # Without the extra axes, which cost a batch a copy of its largest array.
+    if len(loadings) == 1:  # Broadcasting would make a batch copy its largest array.
         return jnp.sum(loadings[0] ** 2)[None, None]
     return jnp.sum(loadings[:, None] * loadings, -1)
 

@@ -90,7 +90,7 @@ class Belief(abc.ABC):
 
     @property
     def n_arms(self) -> int:
-        """The number of arms, including any that an agent holds in reserve."""
+        """The number of arms, including any that an agent holds as spare positions."""
         return self.arms.value.shape[-1]
 
     @abc.abstractmethod
@@ -134,7 +134,7 @@ class Belief(abc.ABC):
         return self.inference.update(self, self.row(context, jnp.asarray(arm), outcomes, jnp.asarray(weight, float)))
 
     def row(self, context: Context, arm: Array, outcomes: Array, weight: Array, time: Array | float = jnp.nan) -> Rows:
-        """The single row that a decision in this context leaves."""
+        """The row that records one decision in this context, with its outcomes."""
         played, value = context if context.ndim == 1 else context[arm], jnp.asarray(self.arms.value)[arm]
         return Rows(played, arm, value, outcomes, weight, jnp.ones(()), jnp.asarray(time, float))
 
@@ -151,7 +151,7 @@ class Belief(abc.ABC):
         return None
 
     def spread_bounds(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
-        """For large batches: a pytree that, called, gives two cheaper beliefs whose draws and spreads enclose these."""
+        """A callable pytree that gives two cheaper beliefs, with less and more spread than this, to prune batches."""
         return None
 
     @property

@@ -37,7 +37,7 @@ class Bound(NamedTuple):
 
 
 def enclosing(belief: NormalBelief, fine: bool) -> jax.tree_util.Partial:
-    """A function that gives a belief of one index with too little own spread, and one with too much."""
+    """For a belief with one index: a function that gives two beliefs, whose arms' own spreads bound its own."""
     roots = belief.gaussian.blocks.root
     common = jnp.linalg.cholesky(jnp.mean(roots @ roots.mT / jnp.sum(roots**2, (1, 2), keepdims=True), 0))
     shapes = jnp.linalg.inv(common) @ roots

@@ -59,8 +59,8 @@ class NoisePrior(NamedTuple):
     shape: float
     rate: float
     power: int
-    # For a model without a scale: the rate is in the opening's unit, and these own and shared parameters start at
-    # its origin.
+    # For a model without a scale: masks of the own and the shared parameters whose prior mean is the first outcome.
+    # The rate is then in units of the first outcomes' variance; see `linear.Opening`.
     anchored: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
 
@@ -137,7 +137,7 @@ class Structure:
         return lambda indices: self.log_likelihood(hyper, indices, play, row.outcome)
 
     def worth(self, play: Play) -> Scalar | float:
-        """How much one pull teaches, in plain pulls. It is above zero, so that planners may divide by it."""
+        """A pull's weight in the likelihood, kept above zero so that planners may divide by it."""
         return 1.0 if self.weight is None else jnp.maximum(self.weight(play), 1e-12)
 
     def play(self, arms: ArmTable, context: Array, arm: Array, value: Array) -> Play:

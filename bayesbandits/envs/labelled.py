@@ -91,9 +91,19 @@ class Classification(Env):
 def classification(features: object, labels: ArrayLike) -> Classification:
     """Guess each row's label, and learn only whether the guess was right. Regret counts the mistakes.
 
-    `features` is an array or a table (pandas, Polars, a dict of columns); `.model` scales a table's columns and
-    takes an array's as they are. The arms are the sorted labels. Each run goes once through the rows in an order
-    of its own, and then draws them with replacement.
+    Each run goes once through the rows in an order of its own, and then draws them with replacement.
+
+    Args:
+        features: An array of rows by columns, or a table (pandas, Polars, a dict of columns).
+        labels: Each row's class. The sorted classes are the arms.
+
+    Returns:
+        An environment with a logistic `.model`, which scales a table's columns and takes an array's as they are.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> bb.envs.classification([[0.0], [1.0], [2.0]], ["low", "low", "high"]).arms.labels
+        ('high', 'low')
     """
     return Classification(features, labels)
 
@@ -103,6 +113,14 @@ def iris() -> Classification:
 
     The measurements are Edgar Anderson's, published by R. A. Fisher (1936). The copy that ships here is
     scikit-learn's (BSD 3-Clause), which follows Fisher's paper.
+
+    Returns:
+        An environment with an arm for each species.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> bb.envs.iris().arms.labels
+        ('setosa', 'versicolor', 'virginica')
     """
     with resources.files(__package__).joinpath("iris.csv").open() as file:
         flowers = pd.read_csv(file)

@@ -1,4 +1,4 @@
-"""Outcomes as quantiles of one uniform number: cheap under `vmap`, and coupled across planners and arms."""
+"""Outcomes drawn by inverse transform sampling: cheap under `vmap`, with common random numbers for all planners."""
 
 import jax
 import jax.numpy as jnp

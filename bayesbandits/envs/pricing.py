@@ -77,7 +77,18 @@ class SeatPricing(Env):
 def seat_pricing(instance: str = "paper") -> SeatPricing:
     """Choose among the prices 60, 80, 100 and 120 to maximise revenue (Duijndam et al., section 3.1).
 
-    Seats sold are Poisson with log rate θ · [1, p, c, c p], where c is 1 on a business flight. `instance="paper"`
-    has the paper's θ in every run; `"random"` adds normal noise to it for each run, and keeps the prior.
+    Seats sold are Poisson with log rate θ · [1, p, c, c p], where p is the price and c is 1 on a business flight.
+
+    Args:
+        instance: `"paper"` has the paper's θ in every run. `"random"` adds normal noise to it for each run, and
+            keeps the model's prior.
+
+    Returns:
+        An environment whose `.contexts` and `.transition` can be passed to `ValueIteration`.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> bb.envs.seat_pricing().arms.labels
+        (60, 80, 100, 120)
     """
     return SeatPricing(INSTANCE_SD * (one_of(instance, "instance", "paper", "random") == "random"))

@@ -20,7 +20,7 @@ type _Settings = tuple[PyTreeDef, tuple[Hashable, ...]]
 
 
 class Env(abc.ABC):
-    """A world to play in. Subclass it, give it a `model`, and define `step`, `rewards` and `outcome`.
+    """An environment for `simulate`. Subclass it, give it a `model`, and define `step`, `rewards` and `outcome`.
 
     The methods are traced by JAX in float64, so they must be pure. A *world* is any pytree of arrays: one run's
     hidden truth and whatever changes from round to round. It never sees the arm that was played, which is what
@@ -28,12 +28,31 @@ class Env(abc.ABC):
 
     Attributes that are arrays reach compiled code as data. All others are settings: environments of one class
     whose settings are equal share their compiled code.
+
+    Attributes:
+        model: The model that suits this environment, as an attribute or a property.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> import bayesbandits as bb
+        >>> class Coins(bb.Env):
+        ...     model = bb.models.bernoulli(2)
+        ...
+        ...     def step(self, world, key, round):
+        ...         return world, jnp.zeros(0)
+        ...
+        ...     def rewards(self, world, context):
+        ...         return jnp.array([0.3, 0.6])
+        ...
+        ...     def outcome(self, world, context, arm, key):
+        ...         return jax.random.bernoulli(key, self.rewards(world, context)[arm])
+        >>> bb.simulate(Coins(), None, bb.UCB(), rounds=10, runs=1).regret.shape
+        (1, 1, 10)
     """
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
-    # The model that suits this environment, as an attribute or a property.
     model: BaseModel
 
     @property
@@ -60,7 +79,7 @@ class Env(abc.ABC):
 
     @abc.abstractmethod
     def outcome(self, world: PyTree, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
-        """Draw what playing `arm` shows."""
+        """Draw the outcome of playing `arm`."""
 
     def available(self, world: PyTree, context: Context) -> Bool[Array, " arms"]:
         """The arms that may be played in this round."""

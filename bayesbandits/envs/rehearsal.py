@@ -1,4 +1,4 @@
-"""A model as the truth, to rehearse planners on it before going live."""
+"""An environment that takes a model as the truth, to try planners on it before going live."""
 
 from typing import Protocol, TypeIs
 
@@ -76,8 +76,19 @@ class Rehearsal(Env):
 def from_model(model: Model | Learner, contexts: object = None) -> Rehearsal:
     """Draw each run's truth from a model's prior, or from an agent's posterior, and its outcomes from the model.
 
-    Each round draws one of the rows of `contexts`, a table or an array. An agent's own past contexts serve if none
-    are given. `from_model(bb.models.bernoulli(10))` is the ten-armed Bernoulli task with uniform priors.
+    Args:
+        model: A NumPyro model, or an agent on one.
+        contexts: A table or an array, from whose rows each round draws one. By default, an agent's past contexts.
+
+    Returns:
+        An environment with the same arms and contexts as the model.
+
+    Example:
+        The ten-armed Bernoulli task with uniform priors:
+
+        >>> import bayesbandits as bb
+        >>> len(bb.envs.from_model(bb.models.bernoulli(10)).arms)
+        10
     """
     agent = model if is_learner(model) else None
     source = agent.model if agent else model

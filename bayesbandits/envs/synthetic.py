@@ -85,9 +85,22 @@ class UnitBall(Env):
 def logistic(instance: str = "paper", shared_slope: bool = True, arms: int = 20, context: int = 10) -> Logistic:
     """The logistic bandit of Duijndam et al., section 3.2: P(y = 1) = σ(α[arm] + β · x), with x ~ N(0, I).
 
-    Intercepts are standard normal and β is a random direction of length 0.4. `instance="paper"` has the paper's
-    one draw of them in every run; `"random"` draws them for each run. With a shared slope the best arm never
-    depends on the context; `shared_slope=False` gives each arm a slope of its own.
+    The intercepts α are standard normal, and β is a random direction of length 0.4.
+
+    Args:
+        instance: `"paper"` has the paper's one draw of α and β in every run. `"random"` draws them for each run.
+        shared_slope: Whether all arms have one β, in which case the best arm never depends on the context.
+        arms: The number of arms.
+        context: The length of x.
+
+    Returns:
+        An environment whose `.model` is the matching logistic regression.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> env = bb.envs.logistic("random", arms=5, context=3)
+        >>> len(env.arms), env.schema.width
+        (5, 3)
     """
     random = one_of(instance, "instance", "paper", "random") == "random"
     return Logistic(random, shared_slope, whole_number(arms, "arms"), whole_number(context, "context"))
@@ -96,8 +109,21 @@ def logistic(instance: str = "paper", shared_slope: bool = True, arms: int = 20,
 def unit_ball(reward: str = "linear", arms: int = 4, context: int = 20) -> UnitBall:
     """Shumway's synthetic task (section 3.5, appendix C): the reward is x[arm] · θ[arm], or its square.
 
-    Each arm has a context of its own, θ ~ N(0, I) is drawn for each run, and the noise has sd 0.1. For both
-    rewards `.model` is the linear model that knows this noise, which the quadratic reward defeats.
+    Each arm has a context of its own, θ ~ N(0, I) is drawn for each run, and the noise has sd 0.1.
+
+    Args:
+        reward: `"linear"`, or `"quadratic"` for the square.
+        arms: The number of arms.
+        context: The length of each arm's context.
+
+    Returns:
+        An environment whose `.model` is linear with this noise, and so is misspecified for the quadratic reward.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> env = bb.envs.unit_ball("quadratic")
+        >>> len(env.arms), env.schema.width
+        (4, 20)
     """
     power = 1 if one_of(reward, "reward", "linear", "quadratic") == "linear" else 2
     return UnitBall(power, whole_number(arms, "arms"), whole_number(context, "context"))

@@ -24,6 +24,7 @@ class Counts:
 
     @property
     def weight(self) -> Scalar:
+        """The weighted number of trials."""
         return self.table.sum()
 
     def __add__(self, other: Counts) -> Counts:
@@ -73,5 +74,6 @@ class BetaBernoulli(Summing[BetaBelief, Counts]):
 
 
 def _tally(belief: BetaBelief, row: Rows) -> Float[Array, " 2"]:
+    """A row's weighted successes and failures."""
     row, play = belief.structure.weighted_play(belief.arms, row)
     return jnp.where(row.weight == 0, 0, row.weight * jnp.stack([row.outcome, belief.trials(play) - row.outcome]))

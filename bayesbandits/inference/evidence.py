@@ -1,4 +1,4 @@
-"""What the conjugate methods and Laplace share: rows can be summed up as evidence, which adds and scales."""
+"""What the conjugate methods and Laplace share: rows reduce to evidence, which can be added and scaled."""
 
 import abc
 from collections.abc import Callable
@@ -63,7 +63,7 @@ class Summing[B: Parametric, E: Evidence](Inference[B]):
     def fit_in_passes(self, belief: B, summarise_all: Callable[[B], E], start: B) -> B:
         """The belief after a whole log, where `summarise_all(b)` sums `summarise(b, rows)` over the log.
 
-        `start` is the same belief after a sample of the log. It supplies what passes do not fit: the
+        `start` is the same belief after a sample of the log. It supplies what the passes do not fit: the
         hyperparameters, and a default linear model's origin and unit.
         """
         return checked(self.refit(start, None, self.evidence(belief) + summarise_all(start)))
@@ -113,7 +113,7 @@ class EvidenceHistory(History):
     def __init__(self, inference: Summing, belief: Parametric, width: int) -> None:
         super().__init__(inference, width)
         self._folded = _on_host(inference.evidence(belief))
-        # Where the rows that leave the window are linearised.
+        # The belief at whose mode the rows that leave the window are linearised.
         self._reference: Belief = _on_host(belief)
 
     @property
@@ -131,7 +131,7 @@ class EvidenceHistory(History):
         """`total` plus the evidence of these rows; None if there is neither."""
         for piece in chunks(rows):
             evidence = self.inference.summarise(belief, piece)
-            # Waited for, so that each piece reuses the memory of the last.
+            # Block, so that each piece reuses the memory of the last.
             total = jax.block_until_ready(evidence if total is None else total + evidence)
         return total
 
@@ -149,7 +149,7 @@ class EvidenceHistory(History):
     @in_float64
     def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
         if not (belief.structure.own or belief.arms.features.size):  # type: ignore[attr-defined]
-            # A row's own number says all that the model reads of its arm, so the row stays.
+            # The model reads only an arm's value, which each row records, so the rows stay valid.
             return checked(self.inference.reset_arms(belief, which))
         evidence = self.summed(belief, self.rows.take(which[self.rows.arm]), self.folded)
         folded = _on_host(self.inference.without_arms(belief, evidence, which))

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 _MOST_ROWS = 2**17
 _MOST_NUMBERS = 2**21
 _CHUNK = 2**14
-# Each row earns this many rows of early refitting, which keeps the mean cost of a round constant.
+# Early refits have a budget, in rows processed. Each new row adds this much, so a round's mean cost is constant.
 _CREDIT = 8
-_REFIT_OVERHEAD = 256
+_REFIT_OVERHEAD = 256  # a refit's fixed cost, in rows
 # Scheduled refits lie close together up to here, so none is made early.
 _FIRST_EARLY_REFIT = 64
 
@@ -29,7 +29,7 @@ _is_healthy = in_float64(jax.jit(lambda belief: belief.inference.healthy(belief)
 
 
 def checked[B: Belief](belief: B) -> B:
-    """The belief, unless it has failed."""
+    """The belief, or a `ValueError` if it has failed numerically."""
     if not _is_healthy(belief):
         raise ValueError(f"nothing was learned: {belief.inference.failure}")
     return belief
@@ -44,7 +44,7 @@ def next_checkpoint(count: int) -> int:
 
 
 def padded(rows: Rows) -> Rows[np.ndarray]:
-    """The rows at one of a few lengths, so that compiles are few."""
+    """The rows padded to one of a few lengths, to limit recompiling."""
     return rows.padded(padded_rows(len(rows.arm)))
 
 
@@ -146,7 +146,7 @@ class History:
         rows, count = Rows._make(map(np.asarray, rows)), len(rows.arm)
         if not count:
             return belief
-        # A small batch beside a long history is filtered in, so that its cost follows its own size.
+        # A small batch beside a long history is learned row by row, so that its cost depends only on its own size.
         if self._can_refit(count) and (16 * count >= self._held or self.count + count >= self.due):
             belief = checked(self.inference.refit(belief, padded(Rows.joined([self.rows, rows])), self.folded))
             self._store(rows, belief)
@@ -170,9 +170,9 @@ class History:
 
     @in_float64
     def restore[B: Belief](self, belief: B, prior: B, factor: float, now: float) -> B:
-        """Undo forgetting by `factor`, as the clock is back at `now`. No row gains more than its full weight.
+        """Undo forgetting by `factor`, after the clock was set back to `now`. No row exceeds its full weight.
 
-        The belief is fitted again, since it has lost the digits that the history still has.
+        The belief is fitted again, since forgetting has cost it precision that the history still has.
         """
         rows = self.rows
         rows = rows._replace(weight=np.minimum(rows.weight / factor, rows.count), time=np.minimum(rows.time, now))
@@ -228,18 +228,22 @@ class History:
         return self.inference.refits and self.complete and self._held + more <= self.capacity
 
     def _added[B: Belief](self, belief: B, rows: Rows) -> B:
+        """Learn and store rows, without a refit."""
         belief = checked(self.inference.learn(belief, rows))
         self._store(rows, belief)
         return belief
 
     def _relearned[B: Belief](self, belief: B, prior: B, rows: Rows, factor: float) -> B:
+        """The belief fitted to `rows`, which replace the window after forgetting by `factor` was undone."""
         return checked(self.inference.learn(prior, rows))
 
     @property
     def _budget(self) -> int:
+        """The rows that early refits may still process."""
         return min(self._credit + _CREDIT * (self.count - self._refitted_at), _CREDIT * (self._held + _REFIT_OVERHEAD))
 
     def _settle(self) -> None:
+        """Apply the pending forgetting factor to the stored weights and evidence."""
         if self._scale != 1:
             self._buffer = self._buffer._replace(weight=self._buffer.weight * self._scale)
             self._folded = None if self._folded is None else jax.tree.map(np.array, self._folded * self._scale)

@@ -28,13 +28,13 @@ from bayesbandits.numerics import compiled_method, make_key
 # Old rows were linearised where the belief stood at its last refit. If it has moved z standard deviations since,
 # and their curvature has changed by a share c, the mode is off by about z c / 2 standard deviations.
 _DRIFT = 0.4
-# In posterior draws, each value of the hyperparameters needs a fit. A few seconds' worth of operations go to them.
+# Posterior draws need a fit for each value of the hyperparameters. This many operations, a few seconds, go to them.
 _BUDGET = 2e9
 _FEWEST_FITS = 32
 
 
 class Laplace(NormalInference[LaplaceBelief]):
-    """Solves each row to the mode by damped Newton steps, in the space of its indices.
+    """Updates for each row by damped Newton steps to the mode, in the space of that row's indices.
 
     `refit` then linearises all rows again at one point, and moves the hyperparameters.
     """
@@ -71,7 +71,7 @@ class Laplace(NormalInference[LaplaceBelief]):
             decrement = jnp.sum(step * (gradient - move))
             return Probe(value - jnp.sum(move**2) / 2, step * jnp.minimum(reach, 1), decrement, (bends, axes))
 
-        # Off centre, since the mean of a product of parameters is a saddle.
+        # Start away from the mean, which is a saddle point for a product of parameters.
         start = jnp.asarray(0.1 * np.cos(np.arange(count)) * (count > 1))
         move, found = maximise(probe, start, (jnp.full(count, jnp.nan), jnp.eye(count)))
         (bends, axes), move = found.extra, jnp.where(counted, move + found.step, 0)
@@ -230,7 +230,7 @@ def _at_mean(belief: LaplaceBelief, rows: Rows) -> LaplaceBelief:
 
 
 def _frozen_by(belief: LaplaceBelief, folded: Quadratic) -> Bool[Array, ""]:
-    """Whether the hyperparameters must stay put, since moving them would change what this evidence means."""
+    """Whether the hyperparameters must stay fixed, since moving them would change what this evidence means."""
     blocks = folded.precision.own if belief.structure.own else folded.precision.shared
     return belief.structure.rescaling & jnp.any(blocks != 0)
 
@@ -241,6 +241,7 @@ def _current_fit(belief: LaplaceBelief) -> Fit:
 
 
 def _refitted(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> LaplaceBelief:
+    """The belief at the posterior's mode, given the prior, the rows and the folded evidence."""
     fit, frozen = _fitter(belief, rows, folded), _frozen_by(belief, folded)
 
     def search(start: tuple[Hyper, Array, Params]) -> tuple[Hyper, Array, Fit]:
@@ -273,7 +274,7 @@ def _refitted(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_
 def _unresolved(belief: LaplaceBelief, play: Play) -> Callable[[Indices], Scalar] | None:
     """The variance of a play's location, in squared scales, if the indices move the outcome's scale too.
 
-    The joint mode would fit an arm's first outcomes exactly and shrink its scale to nothing. Charging for this
+    The joint mode would fit an arm's first outcomes exactly and shrink its scale to nothing. Penalising this
     variance integrates the location out instead.
     """
     parameters = belief.structure.location_and_scale
@@ -289,6 +290,7 @@ def _unresolved(belief: LaplaceBelief, play: Play) -> Callable[[Indices], Scalar
 def _integrated(
     belief: LaplaceBelief, rows: Rows, folded: Quadratic, levels: Array, key: PRNGKeyArray, each: int
 ) -> tuple[Hyper, Params, Array]:
+    """Draws with the hyperparameters integrated over: `each` draws of the parameters at each of their `levels`."""
     fit, central = _fitter(belief, rows, folded), _current_fit(belief)
     hypers, log_mass = hyperparameters.quantiles(fit, belief.hyper, belief.hyper_root, central, levels)
     hypers = jnp.where(_frozen_by(belief, folded), belief.hyper, hypers)
@@ -296,7 +298,7 @@ def _integrated(
     def given(draw: tuple[Hyper, Array, PRNGKeyArray]) -> tuple[Hyper, Params, Array]:
         hyper, log_mass, key = draw
         found = fit(hyper, central)
-        # Far in a tail the fit may fail; the mode stands in.
+        # Far in a tail the fit may fail; use the mode then.
         hyper, found = jax.tree.map(
             lambda a, b: jnp.where(jnp.isfinite(found.log_marginal), a, b), (hyper, found), (belief.hyper, central)
         )

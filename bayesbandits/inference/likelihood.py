@@ -1,4 +1,4 @@
-"""The value, gradient and Hessian of many rows' log likelihood, in memory that does not grow with the rows."""
+"""The value, gradient and Hessian of many rows' log likelihood, in constant memory."""
 
 from collections.abc import Callable
 

@@ -104,4 +104,5 @@ def _prior(structure: Structure) -> Gaussian:
 
 
 def _opened(belief: UnknownNoiseBelief, rows: Rows) -> UnknownNoiseBelief:
+    """The belief after these rows have been counted toward its origin and unit, if it takes those from the data."""
     return belief if belief.opening is None else belief.with_opening(belief.opening.after(rows))

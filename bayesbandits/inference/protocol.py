@@ -1,4 +1,4 @@
-"""What an inference method is: the one way in which rows change a belief."""
+"""The interface of an inference method, through which all rows change a belief."""
 
 import abc
 import dataclasses
@@ -109,7 +109,7 @@ class Inference[B: Belief, Source = Density](abc.ABC):
         return jnp.asarray(False)
 
     def moved_to(self, belief: B, prior: B) -> B | None:
-        """What is known, on the arms of `prior`: these, and then new ones. With None, the history is learned again."""
+        """The belief extended to the arms of `prior`, whose new ones come last. None has the history learned again."""
         return None
 
     def reuses_positions(self, prior: B, wider: B) -> bool:

@@ -31,7 +31,7 @@ def backup[State, A: (np.ndarray, Array)](
 
     Args:
         reward: R, shaped `(...)`.
-        successors: the states s' that may follow, in any form, and their probabilities, shaped `(..., nodes)`.
+        successors: The states s' that may follow, in any form, and their probabilities, shaped `(..., nodes)`.
         value: V, from those states to `(..., nodes)`; with a kernel, to `(..., nodes, contexts)`.
         discount: γ.
         kernel: μ( · | c), shaped `(..., contexts)`.

@@ -1,4 +1,4 @@
-"""One Beta-Bernoulli arm against a sure price λ: the highest price at which a pull is still worth what it teaches.
+"""The Gittins index of a Beta-Bernoulli arm: the highest price λ per pull at which a pull is still worth making.
 
 C(a, b, h) = a / (a + b) - λ + γ E max{0, C(a', b', h - 1)}, and the index is the λ that makes C zero.
 """
@@ -37,13 +37,13 @@ def solve_index(a: float, b: float, rounds: float, discounted: bool) -> float:
 
 @pytree
 class BetaIndex:
-    """Indices on the lattice of small counts, each held as its bonus over that of a normal arm that is as sure.
+    """A table of indices for small counts, each stored as the ratio of its bonus to an equally precise normal arm's.
 
-    The ratio varies slowly, so it interpolates well between counts, and carries over to counts past the table.
+    The ratio varies slowly, so it interpolates well between counts, and extrapolates to counts past the table.
     """
 
     ratio: Float[Array, "spans successes failures"]
-    # Under a discount, 1 / (1 - discount). Otherwise the rounds left plus the counts, which a pull leaves as it is.
+    # The first axis: 1 / (1 - discount), or else the rounds left plus the counts, a sum that a pull does not change.
     spans: tuple[float, ...] = static()
     corner: tuple[float, float] = static()  # the Beta parameters at zero counts
     discounted: bool = static()
@@ -59,7 +59,7 @@ class BetaIndex:
 
 
 def table_for(a: Numbers, b: Numbers, discount: float | None) -> BetaIndex:
-    """The table whose lattice holds the smallest of these Beta parameters, and so usually all of them."""
+    """The table whose counts start from the smallest of these Beta parameters, and so usually pass through them all."""
     least = (float(np.min(shapes)) for shapes in (a, b))
     return _table(tuple(shape if shape < 1 else 1.0 for shape in least), discount)
 

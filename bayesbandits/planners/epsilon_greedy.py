@@ -12,7 +12,19 @@ from bayesbandits.planners.protocol import Planner, Situation, check_setting, sh
 
 @dataclasses.dataclass(frozen=True)
 class EpsilonGreedy(Planner):
-    """Play the arm with the highest posterior mean reward, or with chance `epsilon` any available arm."""
+    """Play the arm with the highest posterior mean reward, or with chance `epsilon` any available arm.
+
+    Attributes:
+        epsilon: The probability of choosing uniformly at random, from 0 to 1.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> agent = bb.Agent(bb.models.bernoulli(["a", "b"]), bb.EpsilonGreedy(0.1), seed=0)
+        >>> _ = agent.update(None, ["a", "b"], [0, 1])
+        >>> decision = agent.choose()
+        >>> decision.arm, round(decision.propensity, 2)
+        ('b', 0.95)
+    """
 
     epsilon: float = 0.05
 

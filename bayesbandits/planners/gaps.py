@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
 from bayesbandits.planners.protocol import best_arms
 
-TINY = 1e-150  # its square is still a normal number
+TINY = 1e-150  # its square does not underflow
 
 
 class Gaps(NamedTuple):
@@ -48,7 +48,7 @@ class Gaps(NamedTuple):
 
 
 def gaps_to_leader(belief: Belief, context: Context, available: Bool[Array, " arms"]) -> Gaps:
-    """The gaps to the available arm that pays most at its mean score; among equals, the least certain."""
+    """The gaps to the leader: the available arm that pays most at its mean score, or the least certain of such."""
     scores = belief.scores(context)
     reward = belief.rewards(context, scores.mean)
     leader = first(best_arms(scores.sd, best_arms(reward, available)))
@@ -67,7 +67,7 @@ def gaps_to_leader(belief: Belief, context: Context, available: Bool[Array, " ar
         tie = jnp.clip(tie + jnp.where(jnp.isfinite(step), step, 0), scores.mean - reach, scores.mean + reach)
     value, slope = with_slope(tie)
     mean = jnp.minimum(value - target + slope * (scores.mean - tie), 0)
-    # An arm whose reward is flat or undefined out there cannot catch up.
+    # An arm whose reward is flat or undefined at the tie cannot catch up.
     usable = jnp.isfinite(mean) & jnp.isfinite(slope)
     return Gaps(scores, reward, leader, jnp.where(usable, mean, reward - target), jnp.where(usable, slope, 0))
 
@@ -79,7 +79,7 @@ def first(mask: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
 
 
 def alike(scores: Scores, reward: PerArm, arm: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
-    """The arms that are as good, as uncertain and as noisy as this one. An approximation must not tell them apart."""
+    """The arms with the same reward, sd and noise as the masked one, which an approximation must treat equally."""
     traits = jnp.stack([reward, scores.sd, scores.noise])
     return jnp.isclose(traits, jnp.sum(jnp.where(arm, traits, 0), -1, keepdims=True), 1e-12, 0).all(0) | arm
 

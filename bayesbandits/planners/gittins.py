@@ -16,14 +16,20 @@ from bayesbandits.planners.protocol import Situation
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gittins(HorizonPlanner):
-    """Play the arm with the highest index: the sure reward for which one would just give up pulling that arm.
+    """Play the arm with the highest Gittins index: the fixed reward at which retiring from that arm breaks even.
 
     With a discount and independent arms this is the Bayes-optimal policy, and with a horizon it is close to it.
-    Beta-Bernoulli arms get their own index. Any other arm gets that of a normal arm on the link scale, taken by
-    itself: where arms share parameters or contexts vary, `Lookahead` does better.
+    Beta-Bernoulli arms get their own index. Every other arm gets that of an independent normal arm on the link
+    scale, so where arms share parameters or contexts vary, `Lookahead` does better.
+
+    Attributes:
+        horizon: The number of decisions left, if that is known.
+        discount: The discount factor per decision, in place of a horizon. With neither, it plans for 400 decisions,
+            or for as many as it has made once that is more.
 
     Example:
-        >>> round(Gittins(discount=0.9).beta_index(1, 1), 4)
+        >>> import bayesbandits as bb
+        >>> round(bb.Gittins(discount=0.9).beta_index(1, 1), 4)
         0.7029
     """
 
@@ -42,12 +48,29 @@ class Gittins(HorizonPlanner):
         return belief.best_rewards(context, scores.mean, reach)
 
     def beta_index(self, a: float, b: float) -> float:
-        """The index of a Bernoulli arm whose rate is Beta(a, b), at the first decision, to five digits."""
+        """The index of a Bernoulli arm whose rate is Beta(a, b), at the first decision, to five digits.
+
+        Args:
+            a: The Beta distribution's first parameter: prior plus observed successes.
+            b: Its second: prior plus observed failures.
+
+        Returns:
+            The index, as a success rate.
+        """
         a, b = positive_number(a, "Gittins.beta_index's a"), positive_number(b, "Gittins.beta_index's b")
         return beta_index.solve_index(a, b, self.first_rounds, self.discount is not None)
 
     def normal_index(self, mean: float, sd: float, noise_sd: float = 1.0) -> float:
-        """The index of a normal arm whose mean has this posterior, at the first decision, to four digits."""
+        """The index of a normal arm whose mean has this posterior, at the first decision, to four digits.
+
+        Args:
+            mean: The posterior mean of the arm's expected reward.
+            sd: Its posterior standard deviation.
+            noise_sd: The standard deviation of one outcome.
+
+        Returns:
+            The index, in units of reward.
+        """
         sd = positive_number(sd, "Gittins.normal_index's sd")
         noise_sd = positive_number(noise_sd, "Gittins.normal_index's noise_sd")
         bonus = normal_index.solve_bonus((noise_sd / sd) ** 2, self.first_rounds, self.discount is not None)

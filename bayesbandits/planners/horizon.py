@@ -14,13 +14,13 @@ from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HorizonPlanner(Planner):
-    """A planner that weighs what it learns by the decisions still to come. Its state counts those made.
+    """A planner that values information by the decisions still to come. Its state counts those made.
 
     Attributes:
-        horizon: the number of decisions left when the planner is attached. If the run goes on past it, the
+        horizon: The number of decisions left when the planner is attached. If the run goes on past it, the
             planner takes the run to be open-ended, and plans for as many decisions again as it has made.
-        discount: the weight of the next decision against this one, for a run with no fixed end.
-            With neither setting, it plans for `least_rounds`, or for as many as it has made once that is more.
+        discount: The discount factor per decision, for a run with no fixed end. With neither setting, it plans for
+            `least_rounds`, or for as many decisions as it has made once that is more.
     """
 
     horizon: int | None = None

@@ -23,8 +23,15 @@ class InformationDirected(Planner):
     arm that cannot be the best when that is the cheapest way to learn.
 
     Attributes:
-        draws: joint posterior draws behind both estimates. They change only when an outcome is observed, so the
+        draws: The number of joint posterior draws behind both estimates. They change only after an outcome, so the
             mixture is a function of the planner's state, and propensities are exact.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> agent = bb.Agent(bb.models.bernoulli(["a", "b"]), bb.InformationDirected(), seed=0)
+        >>> _ = agent.update(None, ["a", "b"] * 20, [0, 1] * 20)
+        >>> agent.choose().arm
+        'b'
     """
 
     draws: int = 128
@@ -41,7 +48,7 @@ class InformationDirected(Planner):
     def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         belief, context, available = situation.belief, situation.context, situation.available
         scores = belief.scores(context)
-        moves = _mirrored_moves(scores, make_key(situation.state), self.draws // 2)
+        moves = _antithetic_moves(scores, make_key(situation.state), self.draws // 2)
         rewards = jax.vmap(lambda move: belief.rewards(context, scores.mean + move))(moves)
         rewards = jnp.where(available, rewards, -jnp.inf)
         regret = jnp.mean(rewards.max(-1, keepdims=True) - rewards, 0)
@@ -67,16 +74,16 @@ def least_ratio(regret: PerArm, information: PerArm, available: Bool[Array, " ar
     for _ in range(3):
         one = other
         cost, gain = (jnp.sum(jnp.where(one, part, 0)) for part in (regret, information))
-        dearer, richer = regret - cost, information - gain
-        # The ratio is convex in the share, and stationary at cost / dearer - 2 gain / richer.
-        inner = jnp.clip(cost / dearer - 2 * gain / richer, 0, 1)
-        share = jnp.where(dearer * richer > 0, inner, (dearer < 0) | (richer > 0))
-        other = first(best_arms(-((cost + share * dearer) ** 2) / (gain + share * richer), available))
+        extra_cost, extra_gain = regret - cost, information - gain
+        # The ratio is convex in the share, and stationary at cost / extra_cost - 2 gain / extra_gain.
+        inner = jnp.clip(cost / extra_cost - 2 * gain / extra_gain, 0, 1)
+        share = jnp.where(extra_cost * extra_gain > 0, inner, (extra_cost < 0) | (extra_gain > 0))
+        other = first(best_arms(-((cost + share * extra_cost) ** 2) / (gain + share * extra_gain), available))
     return one, other, jnp.sum(jnp.where(other, share, 0))
 
 
-def _mirrored_moves(scores: Scores, key: PRNGKeyArray, pairs: int) -> Float[Array, "draws arms"]:
-    """Joint draws of the scores' deviations from their means, each with its mirror image."""
+def _antithetic_moves(scores: Scores, key: PRNGKeyArray, pairs: int) -> Float[Array, "draws arms"]:
+    """Joint draws of the scores' deviations from their means, in antithetic pairs."""
     arms, shared = scores.shared.shape
     noise = standard_normal(key, pairs * (shared + arms)).reshape(pairs, -1)
     moves = noise[:, :shared] @ scores.shared.T + noise[:, shared:] * jnp.sqrt(jnp.sum(scores.own**2, -1))
@@ -86,7 +93,7 @@ def _mirrored_moves(scores: Scores, key: PRNGKeyArray, pairs: int) -> Float[Arra
 def _explained_variance(moves: Float[Array, "draws arms"], best: Array) -> PerArm:
     """Var(E[move | best arm]), for moves whose mean is zero."""
     draws, arms = moves.shape
-    # With more arms than draws, a group is named after its first draw, which keeps the cost linear in the arms.
+    # With more arms than draws, groups are numbered by their first draw, so the cost stays linear in the arms.
     group = best if arms <= draws else (best[:, None] == best).argmax(-1)
     members = (group == jnp.arange(min(arms, draws))[:, None]).astype(float)
     return jnp.sum((members @ moves) ** 2 / jnp.maximum(members.sum(-1, keepdims=True), 1), 0) / draws

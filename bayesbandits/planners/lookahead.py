@@ -1,4 +1,4 @@
-"""Lookahead: what a run of pulls could teach about the gaps between arms, for problems of any size."""
+"""Lookahead: the value of information of a block of pulls, for problems of any size."""
 
 import dataclasses
 from typing import ClassVar, NamedTuple
@@ -17,10 +17,10 @@ from bayesbandits.planners.protocol import Situation, best_arms
 # A fixed block of pulls undervalues information, since play could stop early: the exact discounted index has about
 # twice the bonus. This factor makes up part of the difference. With a horizon it did not lower regret.
 DISCOUNTED_GAIN = 3.0
-# A block has this many pulls, and more as single pulls teach less, up to a share of the later rounds.
+# A block has `_BLOCK` pulls plus `_BLOCK_GROWTH` for each pull seen, and at most `_LONGEST_BLOCK` of the later rounds.
 _BLOCK, _BLOCK_GROWTH, _LONGEST_BLOCK = 2.0, 0.5, 0.2
-_ANCHOR_ROUNDS = 16
-_OVERLAP_MEMORY = 256
+_ANCHOR_ROUNDS = 16  # how often the state's `anchor` is replaced
+_OVERLAP_MEMORY = 256  # about how many rounds its `overlap` averages over
 
 
 @pytree
@@ -37,16 +37,24 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lookahead(HorizonPlanner):
-    """A knowledge gradient over many steps: play the arm whose reward and information are worth most together.
+    """A multi-step knowledge gradient: play the arm with the highest reward plus value of information.
 
-    What a pull teaches about its arm alone is valued by backing up the plan "keep pulling while it may be the best".
-    What it teaches about shared parameters is valued by how far a block of such pulls would move the gaps to the
-    leader, so an arm may be played for what it tells about another. Later rounds count as far as their contexts
-    resemble this one. It runs on every belief, and its cost is linear in the number of arms.
+    Information about an arm's own parameters is valued by its index: the policy of pulling it for as long as it may
+    be the best. Information about shared parameters is valued by how far a block of pulls would move the gaps to the
+    leading arm, so an arm may be played for what it tells about another. Later rounds count in proportion to how
+    correlated their contexts are with this one. It runs on every belief, at a cost linear in the number of arms.
+
+    Attributes:
+        horizon: The number of decisions left, if that is known.
+        discount: The discount factor per decision, in place of a horizon. With neither, it plans for 400 decisions,
+            or for as many as it has made once that is more.
 
     Example:
-        >>> Lookahead(horizon=500)
-        Lookahead(horizon=500, discount=None)
+        >>> import bayesbandits as bb
+        >>> agent = bb.Agent(bb.models.bernoulli(["known", "untried"]), bb.Lookahead(horizon=500))
+        >>> _ = agent.update(None, ["known"] * 20, [1, 1, 1, 0, 0] * 4)
+        >>> agent.choose().arm
+        'untried'
     """
 
     randomised: ClassVar[bool] = False
@@ -76,7 +84,7 @@ class Lookahead(HorizonPlanner):
 def worth_of_arms(
     belief: Belief, context: Context, available: Bool[Array, " arms"], later: Array, gain: float = 1
 ) -> PerArm:
-    """Each arm's reward plus the value of what it teaches, when that can be used in `later` more rounds."""
+    """Each arm's reward plus the value of its information, when that can be used in `later` more rounds."""
     gaps = gaps_to_leader(belief, context, available)
     worth = gaps.at_leader(gaps.reward) + gaps.mean
     if gaps.scores.own.size:
@@ -93,10 +101,11 @@ def block_of_pulls(scores: Scores, later: Array) -> PerArm:
 
 
 def _knowledge_gradient(gaps: Gaps, available: Bool[Array, " arms"], later: Array, gain: float) -> PerArm:
-    """The gain, for each pull of a block of k, from what the block teaches about the parameters that arms share.
+    """The knowledge gradient of a block of k pulls, per pull, for the parameters that arms share.
 
     The block moves gap j with sd σ = |cov(gap j, score)| / √(var(score) + noise / k), which gains σ ψ(gap / σ) in
-    every later round. An arm is credited with its own gap or the strongest rival's, and the leader with any.
+    every later round. An arm gets the larger gain of its own gap and the strongest rival's. The leader gets the
+    largest of all.
     """
     scores, loadings, seen = gaps.scores, gaps.shared, pulls_seen(gaps.scores)
     pulls = block_of_pulls(scores, later)

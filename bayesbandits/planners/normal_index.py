@@ -1,10 +1,10 @@
-"""One normal arm against a sure price: the highest price at which a pull is still worth what it teaches.
+"""The Gittins index of a normal arm: the highest price per pull at which a pull is still worth making.
 
-With its mean m above the price, as sure as n pulls would make it, and h rounds left, a pull is worth
+With its mean m above the price, as precise as n pulls would make it, and h rounds left, a pull is worth
 
     C(m, n, h) = m + γ E max{0, C(m', n + 1, h - 1)},
 
-and the index is the price that makes C zero. Under a discount, h = 1 / (1 - γ) stays put.
+and the index is the price that makes C zero. Under a discount, h = 1 / (1 - γ) is constant.
 """
 
 import functools
@@ -38,14 +38,14 @@ def bonus(seen: Numbers | float, rounds: Numbers | float, discounted: bool) -> A
 
 
 def pulls_seen(scores: Scores) -> PerArm:
-    """n: the number of pulls that would make each score as sure as it is."""
+    """n: the number of pulls that would make each score as precise as it is."""
     return jnp.clip(jnp.nan_to_num(scores.noise / scores.sd**2, nan=jnp.inf), 1e-12, 1e30)
 
 
 def solve_bonus(seen: Numbers | float, rounds: Numbers | float, discounted: bool, steps: int = 600) -> np.ndarray:
     """The same as `bonus`, by backward induction: to four digits with the default number of `steps`.
 
-    A step is one pull, or a block of them once a single pull teaches next to nothing.
+    A step is one pull, or a block of them once a single pull gives almost no information.
     """
     seen, later = (np.ravel(part)[:, None].astype(float) for part in np.broadcast_arrays(seen, np.asarray(rounds) - 1))
     stages: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -89,7 +89,7 @@ class _Curve(NamedTuple):
         """The curve one step earlier, where the step pays `paid` times the mean and moves it with sd `moved`."""
 
         def worth(mean: np.ndarray) -> np.ndarray:
-            # The nodes cover only the means at which play goes on, so they meet no kink.
+            # The nodes cover only the means at which play goes on, so the integrand is smooth.
             low = np.clip((self.boundary - mean) / moved, -_TAIL, _TAIL)[..., None]
             draws = low + (_TAIL - low) * (_NODES + 1) / 2
             weights = _WEIGHTS * (_TAIL - low) / 2 * np.exp(-(draws**2) / 2) / np.sqrt(2 * np.pi)
@@ -114,7 +114,7 @@ def _moved(seen: np.ndarray, pulls: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def _table(discounted: bool) -> np.ndarray:
-    """The bonus in units of the sd that the remaining rounds could resolve."""
+    """The bonus in units of the sd by which all remaining rounds could move the mean."""
     ratio, smaller = np.exp(_REACH)[:, None], np.maximum(_GRAIN, 0.01) ** -2
     seen = np.maximum(smaller / np.minimum(ratio, 1) - 1, 1e-9)
     later = smaller * np.maximum(ratio, 1)

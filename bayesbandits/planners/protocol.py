@@ -21,14 +21,23 @@ PROPENSITY_DRAWS = 4096
 
 
 class Situation(NamedTuple):
-    """All that a planner may look at in one round."""
+    """All that a planner may look at in one round.
+
+    Attributes:
+        belief: What is known about the rewards.
+        context: The encoded context: one for all arms, or one for each.
+        available: Whether each arm may be played.
+        plan: What `Planner.solve` returned.
+        state: What `Planner.start`, `advance` or `observe` returned last.
+        key: A random key for this round. It is set only for `advance`.
+    """
 
     belief: Belief
     context: Context
     available: Bool[Array, " arms"]
-    plan: PyTree = None  # what `Planner.solve` returned
-    state: PyTree = None  # what `Planner.start`, `advance` or `observe` returned last
-    key: PRNGKeyArray | None = None  # for `advance`: a random key of this round's own
+    plan: PyTree = None
+    state: PyTree = None
+    key: PRNGKeyArray | None = None
 
     @classmethod
     def of(cls, belief: Belief, request: Request, plan: PyTree, state: PyTree) -> Situation:
@@ -42,13 +51,29 @@ class Planner:
 
     The fields are settings: they are hashed, and equal planners share compiled code. `solve` runs in plain
     Python. Every other method is traced by JAX in float64, so it must be pure and keep the shapes of its state.
+
+    Attributes:
+        randomised: A class variable. Set it to False if `scores` ignores its key, which makes propensities exact.
+
+    Example:
+        >>> import dataclasses
+        >>> import bayesbandits as bb
+        >>> @dataclasses.dataclass(frozen=True)
+        ... class Greedy(bb.Planner):
+        ...     randomised = False
+        ...
+        ...     def scores(self, situation, key):
+        ...         return situation.belief.moments(situation.context).mean
+        >>> agent = bb.Agent(bb.models.bernoulli(["a", "b"]), Greedy())
+        >>> _ = agent.update(None, ["a", "b"], [0, 1])
+        >>> agent.choose().arm
+        'b'
     """
 
-    # False promises that `scores` ignores its key, which makes propensities exact.
     randomised: ClassVar[bool] = True
 
     def for_model(self, model: BaseModel) -> Planner:
-        """This planner with any settings that hold users' contexts or labels encoded for the model."""
+        """This planner, with any contexts or labels among its settings encoded as the model encodes them."""
         return self
 
     def check_context(self, plan: PyTree, context: np.ndarray, state: PyTree = None) -> None:
@@ -62,7 +87,7 @@ class Planner:
         return None
 
     def continuing(self, belief: Belief, state: PyTree) -> Planner:
-        """The planner whose plan serves an agent in this state, when an added arm has it solved again."""
+        """The planner to solve again when an arm is added to an agent in this state, say with a shorter horizon."""
         return self
 
     def start(self, plan: PyTree, belief: Belief) -> PyTree:
@@ -84,8 +109,8 @@ class Planner:
 
         if not self.randomised:
             return shares(key)
-        # The decision's own draw counts as one. So the played arm's estimate is never zero, and its inverse, which
-        # weights a logged row, is all but unbiased.
+        # The decision's own draw is one of the draws. So the played arm's estimate is never zero, and its inverse,
+        # the importance weight of a logged row, is nearly unbiased.
         others = jax.random.split(jax.random.fold_in(key, 2), PROPENSITY_DRAWS - 1)
         return (shares(key) + jax.vmap(shares)(others).sum(0)) / PROPENSITY_DRAWS
 

@@ -18,7 +18,14 @@ class Thompson(Planner):
     The propensity is exact between two arms whose difference is normal, and is estimated from draws otherwise.
 
     Attributes:
-        scale: multiplies the spread of the draw. By default the belief's own: 1, or less for a neural one.
+        scale: Multiplies the standard deviation of the draw. By default 1, or less for a neural belief.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> agent = bb.Agent(bb.models.bernoulli(["a", "b"]), bb.Thompson(), seed=0)
+        >>> _ = agent.update(None, ["a", "b"] * 20, [0, 1] * 20)
+        >>> agent.choose().arm
+        'b'
     """
 
     scale: float | None = None

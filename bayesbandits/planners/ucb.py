@@ -14,11 +14,18 @@ from bayesbandits.planners.protocol import Planner, Situation, check_setting
 class UCB(Planner):
     """Play the arm whose reward can be highest within `alpha` standard deviations of its mean score.
 
-    On the linear belief this is LinUCB, x · m + α √(xᵀ Σ x), and on the neural belief NeuralUCB. The bound is
-    taken on the link scale and then turned into a reward: the best that any score in the interval gives.
+    On the linear belief this is LinUCB, x · m + α √(xᵀ Σ x), and on the neural belief NeuralUCB. The interval is
+    taken on the link scale, and the bound is the best reward that any score in it gives.
 
     Attributes:
-        alpha: the width of the bound. By default the belief's own: 1.5, or less for a neural one.
+        alpha: Half the interval's width, in standard deviations. By default 1.5, or less for a neural belief.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> agent = bb.Agent(bb.models.bernoulli(["known", "untried"]), bb.UCB(alpha=2.0))
+        >>> _ = agent.update(None, ["known"] * 20, [1, 1, 1, 0] * 5)
+        >>> agent.choose().arm
+        'untried'
     """
 
     alpha: float | None = None

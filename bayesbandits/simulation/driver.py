@@ -57,21 +57,28 @@ def simulate[Name: Hashable](
     """Play each planner for `runs` independent runs of `rounds` rounds, on the same instances, contexts and noise.
 
     Args:
-        env: one from `bb.envs`, or your own `Env`.
-        model: what the planners believe. An agent starts every run from its belief, and is left unchanged. None
+        env: One from `bb.envs`, or your own `Env`.
+        model: The planners' model, or an agent, whose belief starts every run and is left unchanged. None
             stands for `env.model`.
-        planners: planners by name. A pair `(model, planner)` brings a model of its own.
-        rounds: decisions in each run.
-        runs: independent repetitions. Run `r` is the same however many there are.
-        seed: fixes everything; None draws a fresh one.
-        record: also keep each round's `arm`, its `position`, its encoded `context` and the `outcome`.
-        progress: whether to show a bar on standard error. By default, only in a terminal or a notebook.
-        client: a `distributed.Client`, to play the runs on its workers with the same result.
-        chunk: runs that are vectorised together. The default suits the belief's size and the number of cores.
+        planners: Planners by name. A pair `(model, planner)` brings a model of its own.
+        rounds: Decisions in each run.
+        runs: Independent repetitions. Run `r` is the same however many there are.
+        seed: Fixes all randomness; None draws a fresh one.
+        record: Also keep each round's `arm`, its `position`, its encoded `context` and the `outcome`.
+        progress: Whether to show a bar on standard error. By default, only in a terminal or a notebook.
+        client: A `distributed.Client`, to play the runs on its workers with the same result.
+        chunk: Runs that are vectorised together. The default suits the belief's size and the number of cores.
 
     Returns:
         `regret`, cumulative and expected, over `(planner, run, round)`. For each planner, the `seconds` spent
         playing, and apart from those the `solve_seconds` of its plan and its `compile_seconds`.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> env = bb.envs.from_model(bb.models.bernoulli(3))
+        >>> result = bb.simulate(env, env.model, {"ucb": bb.UCB()}, rounds=50, runs=2)
+        >>> dict(result.regret.sizes)
+        {'planner': 1, 'run': 2, 'round': 50}
     """
     rounds, runs = whole_number(rounds, "rounds"), whole_number(runs, "runs")
     chunk = None if chunk is None else min(whole_number(chunk, "chunk"), runs)
@@ -123,7 +130,7 @@ def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, 
 
 
 def _chunk_size(runs: int, widest: int) -> int:
-    """Equal chunks that keep every core busy. A large belief plays alone, where its loops and branches are real."""
+    """Equal chunks that keep every core busy. Large beliefs are not vectorised, since `vmap` runs both branches."""
     if widest < 4:
         return 1
     waves = math.ceil(runs / (widest * CORES))

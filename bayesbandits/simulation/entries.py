@@ -51,7 +51,7 @@ def _entry(name: Hashable, env: Env, pair: Sequence[object]) -> Entry:
     else:
         raise ValueError(f"the model of {name!r} is {source!r:.80}; pass a bb.Model, one from bb.models, or an agent")
     try:
-        # A model without context is a fair baseline anywhere: it is shown none.
+        # A model without context is a fair baseline anywhere: it is given no context.
         seen = env.encoded_for(model.schema) if model.schema.width else env
         return Entry(name, planner, model, belief, history, seen, _env_positions(model.arms, env.arms))
     except ValueError as error:
@@ -59,7 +59,7 @@ def _entry(name: Hashable, env: Env, pair: Sequence[object]) -> Entry:
 
 
 def _env_positions(ours: Arms, theirs: Arms) -> np.ndarray:
-    """The environment's position of each of the model's arms: by label, or in order if either only counts them."""
+    """The environment's position of each of the model's arms: by label, or in order if either has only a count."""
     mine, offered = list(ours.live.labels), list(theirs.live.labels)
     counted = any(
         not arms.numeric and live == list(range(len(live))) for arms, live in [(ours, mine), (theirs, offered)]

@@ -56,7 +56,7 @@ def on_cluster(client: Client, job: Job, seeds: np.ndarray, tick: Tick) -> Chunk
     import cloudpickle
     import distributed
 
-    # A task rather than scattered data, so that it too can be made again. It travels as bytes, because Dask
+    # A task rather than scattered data, so that Dask can recompute it too. It travels as bytes, because Dask
     # would unpickle it outside float64, where JAX rounds its arrays.
     shared = client.submit(functools.partial(bytes, cloudpickle.dumps(job)), pure=False)
     futures = {

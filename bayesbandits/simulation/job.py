@@ -90,7 +90,7 @@ class Job:
         failed = played.arm == Status.NO_ARM
         trouble = failed | ~np.isfinite(played.regret + played.outcome) | ~healthy[:, None]
         if first_round < BLOCK or trouble.any():
-            # A mismatch shows at once, so the opening rounds are enough, until something breaks.
+            # Outcomes that the model cannot have appear early, so check the first block, and any that fails.
             rows = self._rows(played).take(np.cumsum(failed, axis=1) == 0)
             for row in np.flatnonzero(~model.possible_outcomes(rows))[:1]:
                 (context, arm, value, *_), outcome = rows.take(row), rows.outcome[row]
@@ -112,7 +112,7 @@ class Job:
 
 
 def blank_rows(history: History, rounds: int) -> Rows:
-    """One run's rows before its first round. Their length never changes, so that one program makes every refit."""
+    """One run's rows before its first round. They are padded to their final length, so refits compile once."""
     held = history.rows
     return held.padded(padded_size(len(held.arm) + rounds, _LEAST_ROWS))
 

@@ -55,7 +55,7 @@ class Played[A: (np.ndarray, Array)](NamedTuple):
 
 
 def _over_runs[T](function: Callable[[PyTree], T], runs: int) -> Callable[[PyTree], T]:
-    """`vmap`, except that a lone run keeps its real branches and loops."""
+    """`vmap`, except for a single run, which then skips the branches and loop passes that it does not need."""
     if runs > 1:
         return jax.vmap(function)
     return lambda run: jax.tree.map(lambda x: jnp.asarray(x)[None], function(jax.tree.map(lambda x: x[0], run)))
@@ -73,7 +73,7 @@ def start_world(env: Env, seed: Array) -> tuple[PyTree, PRNGKeyArray]:
     def start(key: PRNGKeyArray) -> tuple[PyTree, PRNGKeyArray]:
         world_key, stream = jax.random.split(key)
         world = env.start(world_key)
-        # A round is tried too, since a run's keys are all of one kind.
+        # Trace a round too: if its samplers need another kind of key, the whole run must use that kind.
         jax.eval_shape(a_round, world, stream)
         return world, stream
 

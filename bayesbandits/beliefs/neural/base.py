@@ -44,7 +44,7 @@ class NeuralBelief[Trained](Belief):
 
     learner: Trained  # the state of training: a pytree whose vectors run over the weights
     roots: uncertainty.Roots
-    owed: Float[Array, ""]  # the forgetting that the roots have yet to undergo
+    owed: Float[Array, ""]  # the forgetting factor that has not yet been applied to the roots
     replay: Replay
     scales: Scales
     tally: Tally
@@ -111,7 +111,7 @@ class NeuralBelief[Trained](Belief):
         return jnp.zeros_like(arm) if self.settings.network.shared else arm
 
     def inputs(self, raw: Array) -> Inputs:
-        """What the network reads of contexts and features."""
+        """The network's inputs for these raw contexts and arm features."""
         return self.settings.encoder.inputs(self.scales, raw)
 
 

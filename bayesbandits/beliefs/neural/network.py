@@ -86,7 +86,7 @@ class Body:
         fits = [leaf.shape[-1:] == (self.outputs,) for leaf in leaves]
         if self.outputs == 1:
             return fits
-        # A hidden layer may be as wide by chance. Jitter, since a layer at zero would hide every path through it.
+        # A hidden layer may have the same width, so test the gradients. Add noise first, as zero weights block them.
         rng = np.random.default_rng(0)
         jittered = [leaf + rng.normal(0, 0.01, leaf.shape).astype(np.float32) for leaf in leaves]
         probe = rng.normal(size=(16, self.inputs)).astype(np.float32)

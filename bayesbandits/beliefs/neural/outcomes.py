@@ -1,4 +1,4 @@
-"""How a network's output describes an outcome, and the running figures that set its scale."""
+"""How a network's output describes an outcome, and the running statistics that set its scale."""
 
 import dataclasses
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from bayesbandits.beliefs.neural.inputs import running_moments
 from bayesbandits.beliefs.protocol import Moments
 from bayesbandits.numerics import normal_quadrature
 
-# How far below its origin a logit can fall. An arm that is written off any further never gets another chance.
+# How far below its origin a logit can fall. An arm whose logit fell further would never be tried again.
 _FLOOR = 4.0
-# Overconfidence is judged as if this many more rows had shown none, and is excused by this much skill.
+# Overconfidence is shrunk as if by this many calibrated rows, and is ignored once the skill score reaches this value.
 _BENEFIT_OF_DOUBT, _CLEAR_SKILL = 500, 0.1
 
 
 class Tally(NamedTuple):
-    """Running figures. The last four are means over recent forecasts, each made before its row was learned."""
+    """Running statistics. The last four are means over recent forecasts, each made before its row was learned."""
 
     arms: Array  # how many there were at the start
     mean: Array
@@ -30,7 +30,7 @@ class Tally(NamedTuple):
 
 
 def _recency(share: Array) -> Array:
-    """About the latest quarter of the rows count, and a figure's starting value counts as ten more."""
+    """The rate of a moving average over about the latest quarter of the rows, plus ten for its starting value."""
     return 4 * share / (1 + 40 * share)
 
 
@@ -44,7 +44,7 @@ class Normal:
     standardised: bool
 
     def start(self, arms: int) -> Tally:
-        """The figures before any outcome."""
+        """The statistics before any outcome."""
         return Tally(*jnp.array([arms, 0, 0, 1, 1, 0, 0], float))
 
     def frame(self, tally: Tally) -> tuple[Array | float, Array | float]:
@@ -87,7 +87,7 @@ class Normal:
         return Moments(score.mean, jnp.maximum(score.sd, jnp.sqrt(tally.error) * self.frame(tally)[1]))
 
     def tallied(self, tally: Tally, output: Array, outcome: Array, share: Array) -> Tally:
-        """The figures after an outcome that was forecast by `output`, and holds `share` of all weight so far."""
+        """The statistics after an outcome that was forecast by `output`, and holds `share` of all weight so far."""
         mean, variance = running_moments(tally.mean, tally.variance, outcome, self._settling(share))
         tally = tally._replace(mean=mean, variance=variance)
         residual, clipped = self.residual(tally, output, outcome), jnp.clip(output, -2, 2)
@@ -96,7 +96,7 @@ class Normal:
         return Tally(*tally[:3], *recent)
 
     def noisiness(self, tally: Tally) -> Array:
-        """From 0 for outcomes that are foretold exactly, to 1 for those that are not foretold at all."""
+        """From 0 for outcomes that are predicted exactly, to 1 for those that are not predicted at all."""
         return jnp.minimum(tally.error / self._spread(tally), 1)
 
     def overconfidence(self, tally: Tally, rows: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A ring of the latest rows, from which the network is trained."""
+"""A ring buffer of the latest rows, from which the network is trained."""
 
 import dataclasses
 from typing import NamedTuple, Self
@@ -86,7 +86,7 @@ class Replay:
         return self.at_ages(jnp.where(with_newest & (np.arange(size) == 0), 0, ages))
 
     def spread(self, size: int) -> Examples:
-        """Rows from all over the replay. Their ages step by the golden ratio, with which no period lines up."""
+        """Evenly spread rows. Their ages step by the golden ratio, which avoids aliasing with any period."""
         return self.at_ages((np.arange(size) * (5**0.5 - 1) / 2 % 1 * self._window).astype(int))
 
     @property

@@ -20,7 +20,7 @@ from bayesbandits.inference.history import History
 from bayesbandits.inference.protocol import Draws, Inference
 from bayesbandits.numerics import compiled_method
 
-# Forgetting costs the covariance a factorisation, so that waits until this much has built up.
+# Forgetting needs a factorisation of the covariance, so it is deferred until the pending factor falls below this.
 _FORGETTING_DUE = 0.95
 _QUANTILE_ROWS = 256
 
@@ -51,7 +51,7 @@ class NeuralInference[B: NeuralBelief, Trained](Inference[B, Settings]):
         """The roots with the masked heads back at the prior."""
 
     def prior(self, density: Settings, arms: ArmTable, live_arms: int | None = None) -> B:
-        """No two of its leaves share a buffer, so drivers can donate them all."""
+        """The untrained belief. No two of its leaves share a buffer, so drivers can donate them all."""
         settings, (blocks, size) = density, self._covariance_shape(density.network)
         roots = np.tile(np.eye(size) * settings.prior_precision**-0.5, (blocks, 1, 1))
         parts = arms, self._untrained(settings.network.start()), roots, np.ones(()), settings.encoder.start()
@@ -140,5 +140,5 @@ def _with_row[B: NeuralBelief](belief: B, row: Rows) -> B:
 
 
 def _only_if[T](condition: Array, function: Callable[[Array, T], T], state: T) -> T:
-    """A loop of no or one pass, since XLA changes a loop's arrays in place and would copy a branch's."""
+    """A conditional written as a loop of zero or one pass: XLA updates a loop's arrays in place, but not a cond's."""
     return jax.lax.fori_loop(0, condition.astype(int), function, state)

@@ -44,20 +44,20 @@ class GaussNewton(NeuralInference[FullBelief, Weights]):
 
 
 def _filtered(belief: FullBelief) -> Weights:
-    """A step that takes the earlier rows to be fitted already, which leaves the newest row's gradient."""
+    """A step on the newest row's gradient alone, which assumes that the earlier rows are already fitted."""
     return belief.weights - _step(
         belief, jax.grad(_misfit, 1)(belief, belief.weights, belief.replay.at_ages(np.arange(1)))
     )
 
 
 def _refitted(belief: FullBelief) -> Weights:
-    """A step on the whole loss, halved until that falls."""
+    """A step on the whole loss, halved until the loss falls."""
     settings = belief.settings
-    # Once rows are overwritten, those that are held stand in for them.
-    stand_in = belief.replay.mass / _summed(belief, lambda rows: rows.weight.sum())
+    # Once rows are overwritten, those that remain are weighted up to the total.
+    upweight = belief.replay.mass / _summed(belief, lambda rows: rows.weight.sum())
 
     def misfit(weights: Weights, rows: Examples) -> Array:
-        return stand_in * _misfit(belief, weights, rows)
+        return upweight * _misfit(belief, weights, rows)
 
     def penalty(weights: Weights) -> Array:
         return settings.prior_precision / 2 * jnp.sum((weights.astype(float) - settings.network.start()) ** 2)

@@ -25,7 +25,7 @@ _EARLY_ROWS = 300
 _DECAY, _GROUP_LASSO = 1.2, 1.5
 # Hidden layers decay toward this share of their initial weights: at zero a network has no gradient to recover by.
 _ANCHOR = 0.5
-# No weight of a network that still learns comes near this.
+# A weight this large means that training has diverged.
 _WILD_WEIGHT = 1e4
 
 
@@ -53,7 +53,7 @@ class ReplayedAdam(NeuralInference[LastLayerBelief, Training]):
         schedule = settings.learning_rate / slowing**0.6, 1 / (1 + rows / 50), _penalty(belief)
         rate, averaging, penalty = (number.astype(jnp.float32) for number in schedule)
         # A head sees one row in K, so it takes longer steps.
-        haste = jnp.sqrt(jnp.minimum(1.0 if network.shared else belief.tally.arms, 36)).astype(jnp.float32)
+        head_rate = jnp.sqrt(jnp.minimum(1.0 if network.shared else belief.tally.arms, 36)).astype(jnp.float32)
         in_heads = network.owned_by(np.ones(network.heads, bool))
 
         def step(index: Array, learner: Training) -> Training:
@@ -65,7 +65,7 @@ class ReplayedAdam(NeuralInference[LastLayerBelief, Training]):
             (gradient,) = pull_back((shares * residual).astype(jnp.float32))
             gradient += penalty * _penalty_gradient(network, learner.weights)
             direction, adam = _ADAM.update(gradient, learner.adam)
-            weights = learner.weights - rate * jnp.where(in_heads, haste, 1) * _relative_rates(network) * direction
+            weights = learner.weights - rate * jnp.where(in_heads, head_rate, 1) * _relative_rates(network) * direction
             return Training(weights, optax.incremental_update(weights, learner.average, averaging), adam)
 
         # More steps early on, when each row changes much. The fraction is rounded at random.
@@ -74,7 +74,7 @@ class ReplayedAdam(NeuralInference[LastLayerBelief, Training]):
 
 
 def _penalty(belief: LastLayerBelief) -> Array:
-    """Noisy outcomes and overconfident forecasts call for a smoother network, and more rows for less of a prior."""
+    """The strength of regularisation, which rises with noise and overconfidence, and falls as rows accumulate."""
     likelihood, rows = belief.settings.likelihood, belief.replay.span
     noise = 5 * likelihood.noisiness(belief.tally) + 0.002
     caution = jnp.exp(jnp.minimum(15 * likelihood.overconfidence(belief.tally, rows), 3))
@@ -88,7 +88,7 @@ def _input_layer(network: Network) -> int | None:
 
 
 def _penalty_gradient(network: Network, weights: Weights) -> Weights:
-    """Weight decay, and a group lasso on each input's weights, which silences the inputs that do not help."""
+    """Weight decay, and a group lasso on each input's weights, which drives those of useless inputs to zero."""
     parts, starts = cut(weights, network.shapes), np.split(network.start(), np.cumsum(_sizes(network)))
     pulls = [_DECAY * (part.ravel() - _ANCHOR * start) for part, start in zip(parts, starts, strict=False)]
     if (index := _input_layer(network)) is not None:

@@ -1,4 +1,4 @@
-"""What a form of the value function gives to the two phases of training and to the planner."""
+"""The interface between a form of the value function, its two phases of training, and the planner."""
 
 import abc
 import dataclasses
@@ -14,7 +14,7 @@ from bayesbandits.planners.protocol import Situation
 
 
 class Outlook(NamedTuple):
-    """A round as a form sees it."""
+    """What a form is given in one round."""
 
     situation: Situation
     networks: Networks
@@ -24,7 +24,7 @@ class Outlook(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ValueForm(abc.ABC):
-    """How the networks stand for the value of a belief. Equal forms share their pre-training."""
+    """How the networks represent the value of a belief. Equal forms share their pre-training."""
 
     embedding: int
     hidden: int

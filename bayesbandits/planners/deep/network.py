@@ -47,7 +47,7 @@ class Networks(NamedTuple):
     gain: Array | float = 0.0
 
     def fused(self, base: Float[Array, "*batch base"], context: Float[Array, "*batch width"]) -> Array:
-        """The fusion block's output. A context far from all earlier ones is read as if at their edge."""
+        """The fusion block's output. A context far from all earlier ones is clipped to four sds."""
         assert self.correction is not None
         return self.correction(base, jnp.clip((context - self.centre) * self.gain, -4, 4))
 

@@ -1,10 +1,10 @@
 """The value of one normal arm against a price, as the base stream represents it, and its Bellman equation.
 
-An arm whose score has mean m above the price and sd s, as sure as n pulls would make it, with h rounds left, is worth
+With h rounds left, an arm whose score has mean m above the price, sd s and the precision of n pulls is worth
 
     U(m, s, n, h) = max{0, m + E U(m', s', n + 1, h - 1)} = h s̃ ψ(u) g,   s̃ = s √((h - 1) / (h - 1 + n)),   u = m / s̃.
 
-h s̃ ψ(u) is its worth if all that the remaining rounds can teach were known now, so the share g lies in [0, 1] in
+h s̃ ψ(u) is its worth if all the information of the remaining rounds came at once, so the share g lies in [0, 1] in
 any units. From (n, h) the network gives the whole curve g(u): the point -b where it leaves zero, and its shape.
 """
 
@@ -43,21 +43,21 @@ def bonus(base: BaseStream, seen: Array, rounds: Array) -> Array:
     boundary = base.head(embed(base, seen, rounds))[..., 0]
     pulls = _block(seen, rounds)
     overshoot = _OVERSHOOT * (jnp.sqrt(pulls / (seen + pulls)) - jax.lax.rsqrt(seen + 1))
-    # Information is never harmful. The correction for blocks fades with the boundary that it corrects.
+    # The bonus cannot be negative. The correction for blocks goes to zero with the boundary that it corrects.
     return jnp.maximum(boundary, 0) * _learnable(seen, rounds) + overshoot * jnp.clip(4 * boundary, 0, 1)
 
 
 def bellman_residuals(base: BaseStream, key: PRNGKeyArray, batch: int, discounted: bool) -> Float[Array, "batch means"]:
     """The network's distance from its own backup on random states: in b at the boundary, and in g above it.
 
-    No gradient passes through the backup. With `discounted`, h stays put and the discount is 1 - 1 / h.
+    No gradient passes through the backup. With `discounted`, h is constant and the discount is 1 - 1 / h.
     """
-    lots = jax.random.uniform(key, (batch, 2 + len(_DEPTHS)), jnp.float32)
-    seen = jnp.exp(_LOG_SEEN[0] + (_LOG_SEEN[1] - _LOG_SEEN[0]) * lots[:, :1])
-    rounds = 1 + jnp.exp(_LOG_LATER[0] + (_LOG_LATER[1] - _LOG_LATER[0]) * lots[:, 1:2])
+    uniform = jax.random.uniform(key, (batch, 2 + len(_DEPTHS)), jnp.float32)
+    seen = jnp.exp(_LOG_SEEN[0] + (_LOG_SEEN[1] - _LOG_SEEN[0]) * uniform[:, :1])
+    rounds = 1 + jnp.exp(_LOG_LATER[0] + (_LOG_LATER[1] - _LOG_LATER[0]) * uniform[:, 1:2])
     curve = base.head(embed(base, seen, rounds))
     fixed, spread = jax.lax.stop_gradient(curve), _learnable(seen, rounds)
-    u = lots[:, 2:] ** 2 * _DEPTHS - fixed[..., 0]
+    u = uniform[:, 2:] ** 2 * _DEPTHS - fixed[..., 0]
 
     pulls = _block(seen, rounds)
     discount = jnp.exp(pulls * jnp.log1p(-1 / rounds)) if discounted else 1.0
@@ -90,7 +90,7 @@ def _share(curve: Float[Array, "*batch outputs"], u: Array) -> Array:
 
 
 def _learnable(seen: Array, rounds: Array) -> Array:
-    """s̃ / s, which is all but zero in the last round."""
+    """s̃ / s, which is almost zero in the last round."""
     later = jnp.maximum(rounds - 1, 1e-12)
     return jnp.sqrt(later / (later + seen))
 

@@ -16,7 +16,7 @@ from bayesbandits.planners.deep.training import adam, loss_and_square
 
 # Losses are averaged between successive powers of two of the outcomes seen, so a fixed record covers any run.
 STRETCHES = 40
-# Healthy weights are of order one. Past this they have diverged, although saturated units may keep outputs finite.
+# Healthy weights are of order one. Larger ones than this have diverged, even if saturation keeps the outputs finite.
 _LARGEST_WEIGHT = 1e3
 
 
@@ -64,7 +64,7 @@ class OnlinePhase:
         if self.reads_context:
             contexts, used = replay[:, : self.width], jnp.arange(len(replay))[:, None] < filled
             centre, spread = jnp.mean(contexts, 0, where=used), jnp.std(contexts, 0, where=used)
-            # A column that varies only by rounding says nothing.
+            # A column that varies only by rounding is ignored.
             online = online._replace(centre=centre, gain=jnp.where(spread > 1e-5 * jnp.abs(centre), 1 / spread, 0))
         draw, rest = jax.random.split(key)
         rows = replay[jax.random.randint(draw, (self.batch,), 0, filled)]

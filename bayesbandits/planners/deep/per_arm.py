@@ -1,7 +1,7 @@
 """The default form: the value of a belief is a sum over arms, each valued against a common price.
 
 The base stream (`one_armed`) says how far above its mean the price may be before an arm is no longer worth a pull.
-The arm that stands the highest price is played. The context stream and the fusion block learn online what share
+The arm with the highest such price is played. The context stream and the fusion block learn online what share
 of the remaining rounds can use information from this context, and the base stream plans for that share.
 """
 
@@ -19,13 +19,13 @@ from bayesbandits.planners.deep.form import Outlook, ValueForm
 from bayesbandits.planners.deep.network import Architecture, BaseStream, Correction, Networks, pooled, soft_sign
 from bayesbandits.planners.gaps import TINY, Gaps, gaps_to_leader
 
-# Before any online training, the logit of the share that carries over: nearly all of it.
-_HOPEFUL = 3.0
+# Before any online training, the logit of the share of rounds that can use information: nearly all.
+_INITIAL_LOGIT = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
 class PerArmForm(ValueForm):
-    """Its base stream knows no model, unit or number of arms, so one pre-training serves them all."""
+    """Its base stream does not depend on the model, the unit or the number of arms, so one pre-training serves all."""
 
     discounted: bool
 
@@ -54,12 +54,12 @@ class PerArmForm(ValueForm):
         if outlook.networks.correction is not None:
             later *= _with_leader(gaps, _carried_share(outlook, _pulls_seen(gaps.scores), context))
         own, leaders = sd * one_armed.bonus(outlook.networks.base, seen, 1 + later)
-        # The network works in float32, whose rounding must not part equal arms.
+        # The network works in float32, whose rounding must not break a tie between equal arms.
         lead = jnp.where(jnp.abs(own - leaders) < 1e-5 * own, 0, own - leaders)
         return jnp.where(gaps.leader, 0, gaps.mean + lead)
 
     def transition(self, outlook: Outlook, arm: Array, outcome: Array, key: PRNGKeyArray) -> Float[Array, " columns"]:
-        """The context alone: the backup averages over outcomes, and takes the belief held when it is replayed."""
+        """Only the context. The backup averages over outcomes, and uses the belief at the time of replay."""
         _, context, available, *_ = outlook.situation
         return context if context.ndim == 1 else context[jax.random.categorical(key, jnp.log(available))]
 
@@ -88,7 +88,7 @@ class PerArmForm(ValueForm):
         return jnp.where(known, (share - target) * jax.lax.rsqrt(jax.lax.stop_gradient(share) + 0.02), 0)
 
     def interval(self, stored: Array) -> Array:
-        """Training thins out as the belief settles, which keeps its cost to a fraction of a round's."""
+        """Training gets less frequent as the belief settles, which keeps its cost to a fraction of a round's."""
         return jnp.clip(stored // 16, 1, 128)
 
     @property
@@ -131,4 +131,4 @@ def _carried_share(outlook: Outlook, seen: Float[Array, "*batch arms"], context:
     """For each arm, the share of later rounds that can use information from this context."""
     embeddings = one_armed.embed(outlook.networks.base, seen, outlook.rounds.astype(jnp.float32))
     everyone = jnp.broadcast_to(pooled(embeddings, outlook.situation.available), embeddings.shape)
-    return jax.nn.sigmoid(_HOPEFUL + outlook.networks.fused(jnp.concatenate([embeddings, everyone], -1), context))
+    return jax.nn.sigmoid(_INITIAL_LOGIT + outlook.networks.fused(jnp.concatenate([embeddings, everyone], -1), context))

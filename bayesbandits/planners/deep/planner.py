@@ -63,27 +63,30 @@ class DeepValueIteration(HorizonPlanner):
     except among ties, so its propensities are exact.
 
     Attributes:
-        horizon: the number of decisions left, if it is known.
-        discount: the weight of the next decision against this one, in place of a horizon. With neither, it plans
+        horizon: The number of decisions left, if it is known.
+        discount: The discount factor per decision, in place of a horizon. With neither, it plans
             for 2,000 decisions, or for half as many as it has made once that is more.
         form: `"per_arm"` values each arm against a common price, in units that no model changes. `"pooled"` is
             the paper's one value of all arms' Beta counts; see `paper`.
-        embedding: the size of an arm's embedding, and of the context's.
-        hidden: the size of the base stream's hidden layer.
-        fusion: the size of the fusion block's hidden layers.
-        pretrain_steps: steps of offline training.
-        batch: synthetic beliefs in each of those steps.
+        embedding: The size of an arm's embedding, and of the context's.
+        hidden: The size of the base stream's hidden layer.
+        fusion: The size of the fusion block's hidden layers.
+        pretrain_steps: Steps of offline training.
+        batch: Synthetic beliefs in each of those steps.
         learning_rate: Adam's rate in that phase.
-        online: whether each agent goes on to train the context stream and the fusion block.
-        context_stream: whether the context stream reads the context, or only zeros.
-        replay: the number of recent transitions kept.
-        online_batch: transitions in each online step. Training starts once the replay holds as many.
+        online: Whether each agent goes on to train the context stream and the fusion block.
+        context_stream: Whether the context stream reads the context, or only zeros.
+        replay: The number of recent transitions kept.
+        online_batch: Transitions in each online step. Training starts once the replay holds as many.
         online_rate: Adam's rate in that phase.
-        warm_up: pulls of each arm, on average, for which it first chooses at random while it trains.
-        seed: fixes the initial weights and the batches.
+        warm_up: Pulls of each arm, on average, for which it first chooses at random while it trains.
+        seed: Fixes the initial weights and the batches.
 
     Example:
-        >>> agent = bb.Agent(bb.models.logistic(20, 10), bb.DeepValueIteration(horizon=5000))
+        >>> import bayesbandits as bb
+        >>> planner = bb.DeepValueIteration(horizon=5000)  # pre-trains when an agent or a simulation first uses it
+        >>> planner.form
+        'per_arm'
     """
 
     form: Literal["per_arm", "pooled"] = "per_arm"
@@ -102,7 +105,7 @@ class DeepValueIteration(HorizonPlanner):
     seed: int = 0
 
     randomised = False
-    # Planning for too long a run costs only its logarithm, while too short a one can lose the best arm for good.
+    # Too long a horizon adds only logarithmic regret, while too short a one can lose the best arm for good.
     least_rounds = 2000
 
     def __post_init__(self) -> None:
@@ -119,7 +122,14 @@ class DeepValueIteration(HorizonPlanner):
 
     @classmethod
     def paper(cls, **changes: object) -> Self:
-        """The configuration of the paper's section 3.2 and its authors' notebook, with any setting changed."""
+        """The configuration of the paper's section 3.2 and its authors' notebook, with any setting changed.
+
+        Args:
+            **changes: Settings that replace the paper's.
+
+        Returns:
+            A planner of the pooled form, with a discount of 0.98.
+        """
         sizes = {"embedding": 32, "hidden": 64, "fusion": 32, "batch": 32, "online_batch": 32, "replay": 1000}
         training = {"pretrain_steps": 500, "learning_rate": 0.001, "online_rate": 0.001, "warm_up": 100}
         return cls(**{"form": "pooled", "discount": 0.98, **sizes, **training, **changes})  # type: ignore[arg-type]
@@ -182,7 +192,7 @@ class DeepValueIteration(HorizonPlanner):
         return state._replace(counts=jnp.stack([made, stored, due]), learner=learner, replay=replay)
 
     def check_context(self, plan: Plan, context: np.ndarray, state: State | None = None) -> None:
-        """Name online training as the cause of a failed round, if it may be."""
+        """Raise an error that names online training, if that may have caused the failed round."""
         if state is None or state.learner is None:
             return
         # An agent undoes a failed round, and with it the step of training that was due.

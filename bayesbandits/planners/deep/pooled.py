@@ -1,7 +1,7 @@
 """The paper's form: one value for all arms' Beta counts and the context (Duijndam et al., section 2.2).
 
 V(s, c) = fusion(head(mean over arms of embed(successes, failures)), context stream(c)), and the arm with the best
-backup through V is played. As in the authors' notebook, the embedding is linear and the context is taken to stay.
+backup through V is played. As in the authors' notebook, the embedding is linear and the context does not change.
 """
 
 import dataclasses

@@ -19,7 +19,7 @@ _FIX = "lower learning_rate, or leave it at its default"
 
 
 class Pretrained(NamedTuple):
-    """The weights, and the mean loss and the root mean square Bellman residual of each stretch of steps."""
+    """The weights, and the mean loss and the root mean square Bellman residual of each block of steps."""
 
     weights: np.ndarray
     curves: Float[np.ndarray, "2 records"]
@@ -35,7 +35,7 @@ class Schedule(NamedTuple):
 
     @property
     def records(self) -> np.ndarray:
-        """The step at which each stretch ends."""
+        """The step at which each block ends."""
         return np.minimum(np.arange(0, self.steps, _STEPS_PER_RECORD) + _STEPS_PER_RECORD, self.steps)
 
 
@@ -71,11 +71,11 @@ def _train(form: ValueForm, schedule: Schedule, progress: bool) -> Pretrained:
         change, moments = optimiser.update(gradient, moments)
         return optax.apply_updates(weights, change), moments, totals + jax.numpy.stack(measures)
 
-    stretch = jax.jit(lambda start, stop, *carried: jax.lax.fori_loop(start, stop, descend, (*carried, np.zeros(2))))
+    run_block = jax.jit(lambda start, stop, *carried: jax.lax.fori_loop(start, stop, descend, (*carried, np.zeros(2))))
     moments, start, curves = jax.jit(optimiser.init)(weights), 0, []
     console = Console(stderr=True)
     for stop in track(schedule.records.tolist(), "Training", console=console, transient=True, disable=not progress):
-        weights, moments, totals = stretch(start, stop, weights, moments)
+        weights, moments, totals = run_block(start, stop, weights, moments)
         mean_loss, mean_square = np.asarray(totals) / (stop - start)
         if not (np.isfinite(mean_square) and np.isfinite(np.asarray(weights)).all()):
             raise ValueError(f"DeepValueIteration's training diverged by step {stop}: its loss is not finite; {_FIX}")

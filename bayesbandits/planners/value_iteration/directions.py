@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.planners.gaps import TINY, Gaps, gaps_to_leader
 
-_NEGLIGIBLE = 1e-3  # a direction's sd, beside the largest
+_NEGLIGIBLE = 1e-3  # a direction's sd, relative to the largest
 
 
 def gaps_everywhere(belief: Belief, contexts: Array, available: np.ndarray) -> Gaps:
@@ -23,9 +23,9 @@ class Directions:
     Here a gap is an arm's reward less the mean over the arms in its context.
 
     Args:
-        gaps: what `gaps_everywhere` gave, in NumPy.
-        live: whether each position holds an arm.
-        pulls: how many pulls a round gives each pair.
+        gaps: What `gaps_everywhere` gave, in NumPy.
+        live: Whether each position holds an arm.
+        pulls: How many pulls a round gives each pair.
     """
 
     def __init__(self, gaps: Gaps, live: np.ndarray, pulls: Float[np.ndarray, "contexts arms"]) -> None:
@@ -55,19 +55,19 @@ class Directions:
 
     @property
     def can_all_tie(self) -> bool:
-        """Whether the arms are equal there."""
+        """Whether the arms are equal at `tie`."""
         return bool(np.abs(self.origin + self.basis @ self.tie).max() <= _NEGLIGIBLE * self.sd(0).max())
 
     def sd(self, rounds: float) -> Float[np.ndarray, " dimensions"]:
-        """Of each direction, after this many rounds."""
+        """The sd of each direction after this many rounds."""
         return np.maximum(self.gap_sd(rounds)[self.chosen], TINY**0.5)
 
     def gap_sd(self, rounds: float) -> Float[np.ndarray, " pairs"]:
-        """Of each gap, after this many rounds."""
+        """The sd of each gap after this many rounds."""
         return np.sqrt(np.abs(np.sum(self._to_gaps @ self._after(rounds) * self._to_gaps, -1)))
 
     def moves(self, rounds: float, pulls: float) -> Float[np.ndarray, "pairs dimensions"]:
-        """After this many rounds, how far more pulls of each pair move x for one sd of surprise."""
+        """After this many rounds, how far more pulls of each pair move x when their outcome is one sd high."""
         known = self._after(rounds)
         return (self._to_gaps[self.chosen] @ known / np.sqrt(np.abs(np.diag(known)) + self._noise / pulls)).T
 

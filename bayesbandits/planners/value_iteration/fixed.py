@@ -22,7 +22,7 @@ from bayesbandits.planners.value_iteration.grid import Grid
 from bayesbandits.planners.value_iteration.problem import Problem, Step, Table, refuse_if_large
 
 _POINTS, _NODES = 9, 7
-_TOLERANCE = 1e-8  # of a sweep's largest change, beside the largest value
+_TOLERANCE = 1e-8  # on a sweep's largest change, relative to the largest value
 
 # The means that may follow each arm's pull, and their probabilities.
 type _Successors = tuple[Float[Array, "*batch arms nodes parameters"], Float[Array, "*batch arms nodes"]]

@@ -33,10 +33,12 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of points along each axis."""
         return (self.points,) * len(self.centre)
 
     @property
     def axes(self) -> Float[np.ndarray, "dimensions points"]:
+        """The points along each axis."""
         return np.stack([self._knot(axis, np.arange(self.points)) for axis in range(len(self.centre))])
 
     @property

@@ -31,9 +31,9 @@ from bayesbandits.planners.value_iteration.problem import Problem, Settings, Ste
 _POINTS = {1: 401, 2: 101, 3: 31}
 _FEWEST_POINTS = 13
 _NODES = 6
-_GROWTH = 0.5  # of the decisions made, from one stage to the next
-# A stage's covariance does not depend on the arms played, so a table that expects to learn at the true rate puts off
-# exploring. With more pulls a stage, less is left to learn later.
+_GROWTH = 0.5  # a stage's length, as a share of the decisions made before it
+# A stage's covariance does not depend on the arms played, so a table that assumed the true rate of learning would
+# postpone exploring. Assuming this many pulls in each round leaves less to be learned later.
 _PULLS_A_ROUND = 3
 _OPEN_GAIN = 0.5  # a run of unknown length may end at any time, and leave information unused
 _REACH = 10  # without a horizon, the stages end at this many times the rounds first planned for
@@ -47,7 +47,7 @@ class Axes(NamedTuple):
     projection: Float[Array, "dimensions contexts arms"]
     origin: Float[Array, "contexts arms"]
     unit: Float[Array, " contexts"]  # `_units` at the start
-    shares: Float[Array, " contexts"]  # of the rounds, as the table assumes them
+    shares: Float[Array, " contexts"]  # each context's share of the rounds, as the table assumes it
 
 
 @pytree
@@ -77,7 +77,7 @@ class Ladder(Table):
         pulls = block_of_pulls(scores, step.rounds_left - 1)
         spread = jnp.sqrt(jnp.maximum(scores.sd**2 + scores.noise / pulls, TINY))
         move = (jnp.sum(scores.shared[:, None] * shared, -1) + own.T) / spread[:, None]
-        # The table cannot resolve a move within one cell. It takes a longer one, whose worth grows as its square.
+        # The table cannot resolve a move within one cell. So use a longer one, and scale its value quadratically.
         shrink = jnp.clip(jnp.abs(move / self.grid.spacing(point)).max(-1), 1e-30, 1)
         nodes, chances = normal_quadrature(_NODES)
         stage = jnp.minimum(jnp.sum(np.array(self.rungs) <= step.made), len(self.rungs) - 1)
@@ -135,7 +135,7 @@ def solve_ladder(problem: Problem) -> Ladder:
         0 * kernel if settings.horizon else np.linalg.inv(np.eye(count) - _discount(settings, stages[-1]) * kernel)
     )
     values, policy = [forever @ rewards.max(-1)], [rewards.argmax(-1)]
-    # What that loses is at most the worth of knowing every gap from then on.
+    # That loses at most the value of knowing every gap from then on.
     residual = forever.sum(-1).max() * np.linalg.norm(directions.gap_sd(stages[-1]))
     for following, made in problem.shown(list(itertools.pairwise(reversed(stages)))):
         pulls, discount = following - made, _discount(settings, made)

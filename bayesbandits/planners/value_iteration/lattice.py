@@ -22,7 +22,7 @@ from bayesbandits.planners.gittins import beta_indices
 from bayesbandits.planners.protocol import Situation
 from bayesbandits.planners.value_iteration.problem import Problem, Step, Table, refuse_if_large
 
-# Without a horizon the lattice has no end. It is cut where the rest weighs this little, or at this many states.
+# Without a horizon the lattice has no end. It is cut at this total discount, or at this many states.
 _TAIL, _OPEN_STATES, _LEAST_DEPTH = 1e-5, 2**21, 16
 _STATES_DESCRIBED = 2**20
 
@@ -122,7 +122,7 @@ def solve_lattice(problem: Problem) -> Lattice:
 
     shown = terms[-1, np.searchsorted(terms[-1], max(_STATES_DESCRIBED // size * 4, 1), "right") - 1]
     trusted = depth if settings.horizon else depth - math.ceil(max(depth, rounds) / 2)
-    # What is cut off is at most the worth of knowing every rate from then on.
+    # Cutting the lattice loses at most the value of knowing every rate from then on.
     doubt = np.abs(all_ - none).max(0) * np.sqrt(a * b / (a + b + 1))[live] / (a + b)[live]
     residual = 0.0 if settings.horizon else discount**depth * rounds * float(np.linalg.norm(doubt))
     origin = tuple(np.stack([b, a], -1)[live].ravel().tolist())

@@ -23,7 +23,7 @@ from bayesbandits.planners.value_iteration.problem import Problem, Settings, Ste
 if TYPE_CHECKING:
     from bayesbandits.models.base import BaseModel
 
-# Contexts come in spells, so their shares of the rounds are trusted only as those outnumber this.
+# Contexts are autocorrelated, so their observed frequencies are shrunk toward uniform by this many pseudo-rounds.
 _EVEN_ROUNDS = 100
 
 
@@ -43,22 +43,24 @@ class ValueIteration(Settings):
     Beta-Bernoulli arms are solved exactly, on the lattice of counts. Any other belief is solved on a grid.
 
     Attributes:
-        contexts: the contexts that can occur, as a table or a list; None for a model without context.
-        transition: their Markov kernel. If left out, it is learned from consecutive decisions.
-        transition_prior: the Dirichlet parameter of every entry of a learned kernel.
+        horizon: The number of decisions left, if that is known.
+        discount: The discount factor per decision, in place of a horizon.
+        contexts: The contexts that can occur, as a table or a list; None for a model without context.
+        transition: Their Markov kernel. If left out, it is learned from consecutive decisions.
+        transition_prior: The Dirichlet parameter of every entry of a learned kernel.
         covariance: `"shrinking"` plans on the agent's full posterior. `"fixed"` is the paper's filter, which keeps
             the starting covariance and moves the mean by one Kalman step an outcome; it needs a discount.
-        points: of the grid, along each axis. By default, as many as its number of axes makes practical.
-        span: how many starting sds the grid reaches.
-        interpolate: whether to read the table between its points, or at the nearest.
-        max_count: with a fixed covariance, back up over the outcomes from 0 to this, which takes the whole tail.
+        points: The grid's points along each axis. The default is smaller when there are more axes.
+        span: How many starting sds the grid reaches.
+        interpolate: Whether to read the table between its points, or at the nearest.
+        max_count: With a fixed covariance, back up over the outcomes from 0 to this, with the tail lumped there.
             By default the next mean is normal, and nothing is cut off.
-        jitter: with a fixed covariance, move the mean by this many sds at random, at the first decision.
-        sweeps: with a fixed covariance, the most sweeps.
+        jitter: With a fixed covariance, move the mean by this many sds at random, at the first decision.
+        sweeps: With a fixed covariance, the limit on sweeps of the Bellman backup.
 
     Example:
         >>> import bayesbandits as bb
-        >>> round(ValueIteration(horizon=10).solution(bb.models.bernoulli(2)).start_value.item(), 4)
+        >>> round(bb.ValueIteration(horizon=10).solution(bb.models.bernoulli(2)).start_value.item(), 4)
         6.0218
     """
 
@@ -100,13 +102,30 @@ class ValueIteration(Settings):
     def paper(
         cls, contexts: object = None, transition: Sequence[Sequence[float]] | np.ndarray | None = None, **changes: Any
     ) -> Self:
-        """Contextual value iteration as Duijndam, Koole and van der Mei ran it on seat pricing."""
+        """Contextual value iteration as Duijndam, Koole and van der Mei ran it on seat pricing.
+
+        Args:
+            contexts: The contexts that can occur.
+            transition: Their Markov kernel. If left out, it is learned.
+            **changes: Settings that replace the paper's.
+
+        Returns:
+            A planner with a fixed covariance and a discount of 0.99.
+        """
         grid = {"points": 5, "span": 1.5, "interpolate": False, "max_count": 12, "jitter": 0.5, "sweeps": 250}
         return cls(contexts, transition, **{"discount": 0.99, "covariance": "fixed", **grid, **changes})
 
     @in_float64
     def solution(self, model: BaseModel, progress: bool = False) -> xr.Dataset:
-        """Solve from a model's prior, and describe the result. `Agent.planning()` describes an agent's."""
+        """Solve from a model's prior, and describe the result. `Agent.planning()` describes an agent's.
+
+        Args:
+            model: The model to plan for.
+            progress: Whether to show a progress bar.
+
+        Returns:
+            The dataset that `describe` gives.
+        """
         planner, belief = self.for_model(model), model.prior()
         plan = planner.solve(belief, model.schema.width, progress)
         return planner.describe(plan, planner.start(plan, belief))
@@ -136,7 +155,7 @@ class ValueIteration(Settings):
         return solve_ladder(problem) if belief.beta_counts() is None else solve_lattice(problem)
 
     def continuing(self, belief: Belief, state: _State) -> Self:
-        # A lattice is exact only for the decisions that are left. A grid has every number of them.
+        # A lattice is exact only for the horizon that it was solved for. A grid covers every remaining horizon.
         if self.horizon is None or belief.beta_counts() is None:
             return self
         return dataclasses.replace(self, horizon=max(self.horizon - int(state.made), 1))

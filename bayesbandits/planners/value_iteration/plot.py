@@ -16,11 +16,14 @@ def policy_map(solution: object, round: int | None = None, **where: ArrayLike) -
     """Draw the best arm over two axes of a solved table, with a panel for each context and contours of the value.
 
     Args:
-        solution: an agent that plans by `ValueIteration`, or what `ValueIteration.solution` returned.
-        round: the decision to show, counted from 1; by default one part way in. Bernoulli arms are shown by the
+        solution: An agent that plans by `ValueIteration`, or what `ValueIteration.solution` returned.
+        round: The decision to show, counted from 1; by default one part way in. Bernoulli arms are shown by the
             successes of the first two, when those have shared the earlier rounds evenly.
-        **where: values for axes that are not to be drawn, such as `gap_0=-20` or `context=["1"]`. Axes past the
+        **where: Values for axes that are not to be drawn, such as `gap_0=-20` or `context=["1"]`. Axes past the
             first two are held where the belief starts.
+
+    Returns:
+        The figure.
     """
     table = solution.planning() if hasattr(solution, "planning") else solution
     if not (isinstance(table, xr.Dataset) and {"policy", "value"} <= set(table)):

@@ -61,8 +61,8 @@ class Step(NamedTuple):
     rounds_left: Array
     here: Array  # the position of its context
     kernel: Float[Array, " contexts"]  # the chances of the next context
-    share: Array  # of the rounds that this context gets
-    memory: PyTree  # what the table's own filter carries
+    share: Array  # this context's long-run share of the rounds
+    memory: PyTree  # the state of the table's own filter, if it has one
 
 
 @pytree
@@ -78,7 +78,7 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, arms: Sequence[Label], contexts: Sequence[str]) -> xr.Dataset:
-        """`value`, `policy` (the best arm's position), `start_value` and `residual`, given the names of things."""
+        """`value`, `policy` (the best arm's position), `start_value` and `residual`, with these labels."""
 
     def start(self) -> PyTree:
         """The memory of a table that follows a filter of its own, and not the agent's belief."""
@@ -103,5 +103,5 @@ def refuse_if_large(what: str, states: int, size: int, instead: str) -> None:
 
 
 def _amount(count: int) -> str:
-    """Counts of states overflow a float."""
+    """A count as text. It may be too large for a float."""
     return f"{count:,}" if count < 10**12 else f"about 10^{math.log10(count):.0f}"
