@@ -1,4 +1,4 @@
-"""The arms of a model: users' labels on one side, positions and a table of numbers on the other."""
+"""A model's arms: the labels that users see, and the positions and numbers that compiled code works with."""
 
 import dataclasses
 import functools
@@ -9,19 +9,22 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from bayesbandits.data import BadCell, Column, Schema, cells
+from bayesbandits.data import BadCell, Column, Schema, TableLike, cells, checks
 from bayesbandits.data.keyed import in_arm_order
 from bayesbandits.data.labels import NOWHERE, Lookup
-from bayesbandits.data.records import ArmTable, LiveArms
+from bayesbandits.data.records import ArmTable, Label, LiveArms
 
 MAX_ARMS = 1_000_000
+
+# A number of arms, or their labels in a list, an array or a series.
+type ArmsLike = int | Sequence[Label] | Arms | TableLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arms:
     """A label and a row of `table` for each position. A spare position has no label; `live` leaves those out."""
 
-    labels: tuple[Any, ...]
+    labels: tuple[Label | None, ...]
     # Whether the arms were given as a list of numbers, which the model then sees.
     numeric: bool
     table: ArmTable[np.ndarray]
@@ -33,7 +36,7 @@ class Arms:
             part.setflags(write=False)
 
     @classmethod
-    def of(cls, arms: Any, features: Any = None, payoff: Any = None) -> Arms:
+    def of(cls, arms: ArmsLike, features: TableLike = None, payoff: TableLike = None) -> Arms:
         """Arms from a count or a list of labels. Features and payoffs come in the same order, or by label."""
         if isinstance(arms, Arms):
             if features is not None or payoff is not None:
@@ -55,7 +58,7 @@ class Arms:
         return hash(self._identity)
 
     @property
-    def _identity(self) -> tuple[Any, ...]:
+    def _identity(self) -> tuple[object, ...]:
         return self.labels, self.numeric, b"".join(part.tobytes() for part in self.table), self.feature_schema
 
     @functools.cached_property
@@ -68,13 +71,18 @@ class Arms:
         """The arms without the spare positions."""
         return LiveArms.among(self.labels)
 
+    @functools.cached_property
+    def live_index(self) -> Int[np.ndarray, " arms"]:
+        """Each position's index among the live arms, or -1 for a spare position."""
+        return np.where(self.live.mask, np.cumsum(self.live.mask) - 1, -1)
+
     @property
     def feature_names(self) -> tuple[str, ...]:
         """The names of the table's features."""
         return self.feature_schema.feature_names
 
-    def position(self, label: Any) -> int:
-        """Where the arm with this label is."""
+    def position(self, label: object) -> int:
+        """The position of the arm with this label."""
         if type(label) is str:
             position = self.lookup.positions.get(label, NOWHERE)
         else:
@@ -84,9 +92,9 @@ class Arms:
         return position
 
     def locate(
-        self, labels: Any, any_number: bool = False
+        self, labels: TableLike, any_number: bool = False
     ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-        """Each label's position and number. With `any_number`, numbers off the list pass, at position 0."""
+        """Each label's position and number. With `any_number`, a number that is no arm is allowed, at position 0."""
         column = cells.as_column(labels, "arms")
         if any_number and self.numeric:
             return self._locate_numbers(column)
@@ -96,7 +104,13 @@ class Arms:
             raise BadCell(int(row), "arm", self._unknown(column[row]))
         return positions, self.table.value[positions]
 
-    def with_arm(self, position: int, label: Any, features: Any = None, payoff: float | None = None) -> Self:
+    def nearest(self, numbers: Float[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
+        """The position of the live arm whose number is closest to each of these."""
+        rising = self.live.positions[np.argsort(self.table.value[self.live.positions])]
+        listed = self.table.value[rising]
+        return rising[np.searchsorted((listed[1:] + listed[:-1]) / 2, numbers)]
+
+    def with_arm(self, position: int, label: object, features: TableLike = None, payoff: float | None = None) -> Self:
         """These arms with a new one at a spare position, or at the end."""
         label = _checked(label)
         if self.lookup.find(label) != NOWHERE:
@@ -153,47 +167,44 @@ class Arms:
         table = ArmTable(numbers[:, 0].copy(), numbers[:, 1].copy(), numbers[:, 2:].copy())
         return cls(tuple(data["labels"]), data["numeric"], table, schema, data["has_payoff"])
 
-    def _relabelled(self, position: int, label: Any) -> tuple[Any, ...]:
+    def _relabelled(self, position: int, label: Label | None) -> tuple[Label | None, ...]:
         return (*self.labels[:position], label, *self.labels[position + 1 :])
 
-    def _unknown(self, label: Any) -> str:
+    def _unknown(self, label: object) -> str:
         return f"{cells.plain(label)!r} is not an arm; use one of {cells.listed(self.live.labels)}"
 
     def _locate_numbers(self, column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         numbers = Column("arm").encode_many(column)
         for row in np.flatnonzero(np.isnan(numbers))[:1]:
             raise BadCell(int(row), "arm", "the cell is empty; fill it in or drop that row")
-        live = self.live.positions[np.argsort(self.table.value[self.live.positions])]
-        listed = self.table.value[live]
-        nearest = np.searchsorted((listed[1:] + listed[:-1]) / 2, numbers)
+        nearest = self.nearest(numbers)
+        listed = self.table.value[nearest]
         with np.errstate(over="ignore"):
-            on_list = (numbers == listed[nearest]) | (numbers == listed[nearest].astype(np.float32))
-        return np.where(on_list, live[nearest], 0), np.where(on_list, listed[nearest], numbers)
+            on_list = (numbers == listed) | (numbers == listed.astype(np.float32))
+        return np.where(on_list, nearest, 0), np.where(on_list, listed, numbers)
 
 
-def _is_quantity(label: Any) -> bool:
+def _is_quantity(label: object) -> bool:
     return isinstance(label, int | float) and not isinstance(label, bool)
 
 
-def _checked(label: Any) -> Any:
+def _checked(label: object) -> Label:
     label = cells.plain(label)
     if not isinstance(label, str | int | float) or (isinstance(label, float) and not math.isfinite(label)):
         raise ValueError(f"{label!r} cannot label an arm; use a name or a finite number")
     return label
 
 
-def _labels(arms: Any) -> tuple[tuple[Any, ...], bool]:
+def _labels(arms: TableLike) -> tuple[tuple[Label, ...], bool]:
     """The labels, and whether they are a list of numbers."""
     is_count = type(cells.plain(arms)) is int
     if not is_count and (cells.is_cell(arms) or isinstance(arms, set | frozenset)):
         raise ValueError(f"arms is {arms!r}; pass a count, or a list of names or numbers")
-    count = int(arms) if is_count else len(arms)
-    if not 1 <= count <= MAX_ARMS:
-        raise ValueError(f"got {count} arms; pass between 1 and {MAX_ARMS:,}")
+    count = checks.whole_number(int(arms) if is_count else len(arms), "the number of arms", most=MAX_ARMS)
     if is_count:
         return tuple(range(count)), False
     labels = tuple(map(_checked, cells.as_column(arms, "arms") if hasattr(arms, "__array__") else arms))
-    seen: set[Any] = set()
+    seen: set[Label] = set()
     for label in labels:
         if label in seen:
             raise ValueError(f"arm {label!r} is listed twice; give each arm its own label")
@@ -201,7 +212,7 @@ def _labels(arms: Any) -> tuple[tuple[Any, ...], bool]:
     return labels, all(map(_is_quantity, labels))
 
 
-def _payoffs(payoff: Any, labels: Sequence[Any]) -> np.ndarray:
+def _payoffs(payoff: TableLike, labels: Sequence[Label]) -> Float[np.ndarray, " arms"]:
     if payoff is None:
         return np.ones(len(labels))
     numbers = Column("payoff").encode_many(cells.as_column(in_arm_order(payoff, labels, "payoff"), "payoff"))
@@ -210,7 +221,7 @@ def _payoffs(payoff: Any, labels: Sequence[Any]) -> np.ndarray:
     return numbers
 
 
-def _features(features: Any, labels: Sequence[Any]) -> tuple[Schema, np.ndarray]:
+def _features(features: TableLike, labels: Sequence[Label]) -> tuple[Schema, Float[np.ndarray, "arms features"]]:
     if features is None:
         return Schema(), np.empty((len(labels), 0))
     features = in_arm_order(features, labels, "arm_features")

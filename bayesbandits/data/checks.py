@@ -32,6 +32,13 @@ def positive_number(value: object, name: str) -> float:
     return number
 
 
+def open_probability(value: object, name: str) -> float:
+    """A number strictly between 0 and 1, such as the level of an interval."""
+    if not 0 < (number := _real(value)) < 1:
+        raise ValueError(f"{name} is {value!r:.80}; pass a probability between 0 and 1, such as 0.95")
+    return number
+
+
 def finite_number(value: object, name: str) -> float:
     """One finite number in any form that data come in, such as a boolean, text or an array of one."""
     try:

@@ -1,14 +1,17 @@
-"""One column of a context table: what the example said about it, and how its cells become numbers."""
+"""One column of a context table: its scale or levels, read from the example table, and its encoding as numbers."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
+from jaxtyping import Float
 
-from bayesbandits.data.cells import BadCell, distinct, is_empty, is_number, plain
+from bayesbandits.data.cells import BadCell, Cell, ColumnName, distinct, is_empty, is_number, plain
 from bayesbandits.data.labels import NOWHERE, Lookup
+from bayesbandits.data.records import Label
 
 # Every level costs a weight for each arm, and a belief's size is quadratic in those weights.
 MAX_LEVELS = 256
@@ -21,14 +24,14 @@ class Column:
     If the example had empty cells in a category column, its last level is None and stands for them.
     """
 
-    name: Any
-    levels: tuple[Any, ...] | None = None
+    name: ColumnName
+    levels: tuple[Label | None, ...] | None = None
     mean: float = 0.0
     sd: float = 1.0
     has_empty: bool = False
 
     @classmethod
-    def of(cls, name: Any, cells: np.ndarray, declared: list[Any] | None = None) -> Self:
+    def of(cls, name: ColumnName, cells: np.ndarray, declared: Sequence[Cell] | None = None) -> Self:
         """Describe a column from example cells. `declared` levels make it a category whatever it holds."""
         if declared is None and cells.dtype.kind in "biuf":
             return cls._of_numbers(name, cells)
@@ -49,7 +52,7 @@ class Column:
         return cls.of_levels(name, [*filled, *(declared or [])], has_empty)
 
     @classmethod
-    def of_levels(cls, name: Any, levels: list[Any], has_empty: bool) -> Self:
+    def of_levels(cls, name: ColumnName, levels: Sequence[Cell], has_empty: bool) -> Self:
         """A category column with these levels, in any order."""
         unique = {plain(level) for level in levels if not is_empty(level)}
         if not all(isinstance(level, str | int | float) for level in unique):
@@ -63,12 +66,12 @@ class Column:
         return cls(name, (*ordered, *[None] * has_empty), has_empty=has_empty)
 
     @classmethod
-    def of_moments(cls, name: Any, mean: float, sd: float, has_empty: bool) -> Self:
-        """A number column. A constant one is scaled by its size, so that its unit still does not matter."""
+    def of_moments(cls, name: ColumnName, mean: float, sd: float, has_empty: bool) -> Self:
+        """A number column. A constant one has no sd, so it is scaled by its magnitude to stay free of units."""
         return cls(name, None, mean, sd if sd > 1e-12 * abs(mean) else abs(mean) or 1.0, has_empty)
 
     @classmethod
-    def _of_numbers(cls, name: Any, cells: np.ndarray) -> Self:
+    def _of_numbers(cls, name: ColumnName, cells: np.ndarray) -> Self:
         numbers = cls(name).encode_many(cells)
         known = numbers[~np.isnan(numbers)]
         mean, sd = (float(known.mean()), float(known.std())) if len(known) else (0.0, 1.0)
@@ -79,7 +82,7 @@ class Column:
         """Finds a cell among the levels."""
         return Lookup(self.levels or ())
 
-    def encode(self, cell: Any, row: int | None = None) -> float:
+    def encode(self, cell: Cell, row: int | None = None) -> float:
         """A number as it is, NaN if empty; a category as its position, or one past the last if it is unseen."""
         if self.levels is not None:
             if type(cell) is str and (code := self.lookup.positions.get(cell)) is not None:
@@ -101,7 +104,7 @@ class Column:
             raise BadCell(row, self.name, f"{number} is not finite; correct it or leave it empty")
         return number
 
-    def encode_many(self, cells: np.ndarray) -> np.ndarray:
+    def encode_many(self, cells: np.ndarray) -> Float[np.ndarray, " rows"]:
         """`encode` for a whole column."""
         if cells.dtype.kind in "mMc":
             raise ValueError(f"column {self.name!r} holds {cells.dtype}; pass numbers or names")

@@ -1,7 +1,6 @@
 """Mappings, tables and masks that are keyed by arm, put in the arms' order."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -9,10 +8,12 @@ import pandas as pd
 import xarray as xr
 
 from bayesbandits.data import cells
+from bayesbandits.data.cells import Cell, TableLike
 from bayesbandits.data.labels import NOWHERE, Lookup
+from bayesbandits.data.records import Label
 
 
-def in_arm_order(given: Any, labels: Sequence[Any], what: str) -> Any:
+def in_arm_order(given: TableLike, labels: Sequence[Label], what: str) -> TableLike:
     """A mapping, table or xarray that is keyed by arm, in the order of `labels`. All else is left as it is."""
     if isinstance(given, Mapping):
         keys, values = Lookup(list(given)), list(given.values())
@@ -28,18 +29,18 @@ def in_arm_order(given: Any, labels: Sequence[Any], what: str) -> Any:
 
 
 def row_order(
-    table: Any, labels: Sequence[Any], what: str, among_more: bool = False, axis: str = ""
+    table: TableLike, labels: Sequence[Label], what: str, among_more: bool = False, axis: str = ""
 ) -> list[int] | None:
     """Each arm's row in a table whose index, or column `arm`, holds the arms' labels; None for any other table.
 
-    An unnamed index of integers may hold row numbers that a filter or a sort has left. It counts as labels if it holds
-    just those, or with `among_more`, all of them.
+    An unnamed index of integers may hold row numbers that a filter or a sort has left. It is read as labels only if it
+    holds exactly the arms' labels, or, with `among_more`, at least those. An ambiguous index is an error.
     """
     if (column := _arm_column(table, labels)) is not None:
         return _order(column, labels, what)
     if (index := _index(table)) is None:
         return None
-    keys = [*map(cells.plain, index.to_numpy())]
+    keys = _keys_in(index)
     if not _may_count_rows(index):
         return _order(keys, labels, what)
     shared, counting = len(set(keys) & set(labels)), set(range(len(keys)))
@@ -56,8 +57,8 @@ def row_order(
     )
 
 
-def is_labelled(table: Any, labels: Sequence[Any]) -> bool:
-    """Whether a table's rows are surely labelled by arm. Where the arms are 0, 1, 2, that takes a named index."""
+def is_labelled(table: TableLike, labels: Sequence[Label]) -> bool:
+    """Whether a table's rows are certainly labelled by arm. If the arms are 0, 1, 2, ..., the index needs a name."""
     index = _index(table)
     in_doubt = index is not None and _may_count_rows(index) and set(labels) == set(range(len(labels)))
     return _arm_column(table, labels) is not None or (
@@ -65,7 +66,7 @@ def is_labelled(table: Any, labels: Sequence[Any]) -> bool:
     )
 
 
-def columns_in_arm_order(table: Any, labels: Sequence[Any], what: str) -> Any:
+def columns_in_arm_order(table: TableLike, labels: Sequence[Label], what: str) -> TableLike:
     """A frame or xarray with a column for each arm, as an array in the order of `labels`. All else is left as it is."""
     if isinstance(table, xr.DataArray):
         table = table.transpose(..., "arm") if "arm" in table.dims else table
@@ -78,7 +79,7 @@ def columns_in_arm_order(table: Any, labels: Sequence[Any], what: str) -> Any:
     return np.asarray(table)[..., slice(None) if order is None else order]
 
 
-def mask_in_arm_order(available: Any, labels: Sequence[Any]) -> Any:
+def mask_in_arm_order(available: TableLike, labels: Sequence[Label]) -> TableLike:
     """A table of truth values with a column for each arm, as a mask over `labels`. All else is left as it is."""
     if isinstance(available, Mapping) and not any(map(cells.is_cell, available.values())):
         available = pd.DataFrame(available)
@@ -95,7 +96,7 @@ def mask_in_arm_order(available: Any, labels: Sequence[Any]) -> Any:
     return table.astype(bool)
 
 
-def marked_labels(available: Any) -> Any:
+def marked_labels(available: TableLike) -> TableLike:
     """The keys that a mapping or a series marks True or 1, or else the collection itself."""
     keys = keys_of(available)
     if keys is None:
@@ -104,29 +105,33 @@ def marked_labels(available: Any) -> Any:
     marks = [*map(cells.plain, available.values() if is_mapping else available)]
     if not all(cells.is_cell(mark) and (cells.is_empty(mark) or mark in (0, 1)) for mark in marks):
         return available
-    # A series may list the arms 0 and 1, under the row numbers that a filter has left.
+    # A filtered series of the arm labels 0 and 1 looks like a mask, but is a list of arms.
     lists_arms = not is_mapping and {*map(type, [*keys, *marks])} == {int} and len(set(marks)) == len(marks)
     if lists_arms or all(map(cells.is_empty, marks)):
         return available
     return [key for key, mark in zip(keys, marks, strict=True) if not cells.is_empty(mark) and mark]
 
 
-def keys_of(given: Any) -> list[Any] | None:
+def keys_of(given: TableLike) -> list[Cell] | None:
     """The keys of a mapping, or the index of a pandas table or xarray unless it only counts the rows."""
     if isinstance(given, Mapping):
         return list(given)
     index = _index(given)
-    return None if index is None or _only_counts(index) else [*map(cells.plain, index.to_numpy())]
+    return None if index is None or _only_counts(index) else _keys_in(index)
 
 
-def _index(table: Any) -> Any:
+def _keys_in(index: pd.Index) -> list[Hashable]:
+    return [*map(cells.plain, index.to_numpy())]
+
+
+def _index(table: TableLike) -> pd.Index | None:
     if isinstance(table, xr.DataArray):
         return table.indexes.get(table.dims[0]) if table.ndim else None
     is_pandas = nw.dependencies.is_pandas_dataframe(table) or nw.dependencies.is_pandas_series(table)
     return table.index if is_pandas else None
 
 
-def _arm_column(table: Any, labels: Sequence[Any]) -> list[Any] | None:
+def _arm_column(table: TableLike, labels: Sequence[Label]) -> list[Cell] | None:
     """A frame's column `arm`, if it holds each label once."""
     if "arm" not in (cells.header(table) or ()) or len(table) != len(labels):
         return None
@@ -134,16 +139,16 @@ def _arm_column(table: Any, labels: Sequence[Any]) -> list[Any] | None:
     return column if all(map(cells.is_cell, column)) and set(column) == set(labels) else None
 
 
-def _may_count_rows(index: Any) -> bool:
+def _may_count_rows(index: pd.Index) -> bool:
     return index.name is None and index.dtype.kind in "iu"
 
 
-def _only_counts(index: Any) -> bool:
+def _only_counts(index: pd.Index) -> bool:
     """Whether this is pandas' default index. Evenly spaced labels, such as 49 and 99, are kept as a range too."""
     return index.name is None and (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1)
 
 
-def _order(keys: list[Any], labels: Sequence[Any], what: str) -> list[int] | None:
+def _order(keys: Sequence[Hashable], labels: Sequence[Label], what: str) -> list[int] | None:
     """Each label's place among the keys; None if the keys are not labels."""
     lookup = Lookup(keys)
     order = [lookup.find_spelled(label) for label in labels]

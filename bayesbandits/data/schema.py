@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -11,13 +12,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from bayesbandits.data import cells
+from bayesbandits.data.cells import ColumnName, TableLike
 from bayesbandits.data.columns import Column
 from bayesbandits.data.keyed import in_arm_order, is_labelled, row_order
 from bayesbandits.data.labels import NOWHERE, Lookup
-from bayesbandits.data.records import NO_ARMS, LiveArms
+from bayesbandits.data.records import NO_ARMS, Label, LiveArms
 from bayesbandits.data.titles import in_entry_order, titles_in
 
-# Each costs a weight for every arm, and most tables never need one.
+# The most indicators of unexpected empty numbers. Each costs a weight for every arm, and most tables need none.
 _MOST_GAPS = 8
 
 
@@ -40,11 +42,11 @@ class Schema:
 
     width: int = 0
     columns: tuple[Column, ...] = ()
-    # What a vector's entries were called in the first table that an agent was given.
+    # The names of a vector's entries, taken from the first table that an agent was given.
     titles: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     @classmethod
-    def of(cls, context: Any) -> Schema:
+    def of(cls, context: TableLike) -> Schema:
         """The schema of None, of a length, or of an example table."""
         if isinstance(context, Schema):
             return context
@@ -65,7 +67,7 @@ class Schema:
         return cls(len(columns), tuple(columns))
 
     @functools.cached_property
-    def names(self) -> tuple[Any, ...]:
+    def names(self) -> tuple[ColumnName, ...]:
         """The columns' names; for a vector, `x0`, `x1` and so on."""
         return tuple(column.name for column in self.columns) or tuple(f"x{index}" for index in range(self.width))
 
@@ -79,8 +81,8 @@ class Schema:
         fits = not (self.columns or self.titles) and len(titles) == self.width > 1 and set(titles) != set(self.names)
         return dataclasses.replace(self, titles=tuple(titles)) if fits else self
 
-    def is_many(self, context: Any, arms: LiveArms) -> bool:
-        """Whether this is a table of several rows that are not labelled by arm, and so may be several rounds'."""
+    def is_many(self, context: TableLike, arms: LiveArms) -> bool:
+        """Whether this is a table of several rows that are not labelled by arm, so that each may be one round."""
         if cells.header(context) is not None:
             return len(context) > 1 and not is_labelled(context, arms.labels)
         if isinstance(context, Mapping):
@@ -89,7 +91,7 @@ class Schema:
             return is_table and not all(is_labelled(column, arms.labels) for column in columns)
         return type(context) in (list, tuple) and len(context) > 1 and cells.as_mapping(context[0]) is not None
 
-    def encode_one(self, context: Any, arms: LiveArms = NO_ARMS) -> Float[np.ndarray, "*arms width"]:
+    def encode_one(self, context: TableLike, arms: LiveArms = NO_ARMS) -> Float[np.ndarray, "*arms width"]:
         """One round's context as a new array: a single row, or one for each arm's position."""
         if context is None:
             if self.width:
@@ -109,7 +111,7 @@ class Schema:
         return self._finite(vector.flatten())
 
     def encode_many(
-        self, contexts: Any, arms: LiveArms = NO_ARMS, rows: int | None = None
+        self, contexts: TableLike, arms: LiveArms = NO_ARMS, rows: int | None = None
     ) -> Float[np.ndarray, "rows *arms width"]:
         """Many rounds' contexts, `rows` of them if that is given. A clean float64 array is returned as it is."""
         if contexts is None:
@@ -123,7 +125,7 @@ class Schema:
             raise ValueError(f"got {len(encoded)} contexts for {rows} rows; pass one context for each row")
         return encoded
 
-    def features(self, raw: Float[ArrayLike, "... width"], xp: Any = jnp) -> Float[Array, "... features"]:
+    def features(self, raw: Float[ArrayLike, "... width"], xp: ModuleType = jnp) -> Float[Array, "... features"]:
         """Standardised numbers and an indicator for each level, computed with the array module `xp`.
 
         An empty number counts as the example's mean, and sets an indicator if the example had empty cells. An
@@ -144,7 +146,7 @@ class Schema:
 
     @functools.cached_property
     def gap_columns(self) -> list[np.ndarray]:
-        """The number columns that were full in the example. Past eight of them, neighbours form one group."""
+        """The number columns that had no empty cell in the example, in at most `_MOST_GAPS` groups of neighbours."""
         full = [at for at, column in enumerate(self.columns) if column.levels is None and not column.has_empty]
         return np.array_split(full, min(len(full), _MOST_GAPS)) if full else []
 
@@ -164,7 +166,7 @@ class Schema:
         """The names of what `features` returns, such as `age` and `device=phone`."""
         return tuple(feature.name for feature in self._features) or self.names
 
-    def decode(self, raw: Float[np.ndarray, "... width"]) -> dict[Any, np.ndarray]:
+    def decode(self, raw: Float[np.ndarray, "... width"]) -> dict[ColumnName, np.ndarray]:
         """The columns behind encoded rows."""
         columns = self.columns or map(Column, self.names)
         return {column.name: column.decode(np.asarray(raw)[..., index]) for index, column in enumerate(columns)}
@@ -210,7 +212,7 @@ class Schema:
             "pass that, or build the model with another `context`"
         )
 
-    def _numbers(self, context: Any) -> np.ndarray:
+    def _numbers(self, context: TableLike) -> np.ndarray:
         if self.width > 1 and (titles := titles_in(context)):
             context = in_entry_order(context, self.titled(titles).titles, self.names)
         try:
@@ -227,7 +229,7 @@ class Schema:
         raise ValueError(f"the context holds a number too large for a float; pass {self._wanted}")
 
     def _finite(self, numbers: np.ndarray) -> np.ndarray:
-        # A finite sum settles it without a temporary as large as the batch.
+        # A finite sum proves that every number is finite, and needs no temporary array as large as the batch.
         with np.errstate(all="ignore"):
             is_finite = math.isfinite(numbers.sum()) or np.isfinite(numbers).all()
         if not is_finite:
@@ -235,7 +237,7 @@ class Schema:
             raise ValueError(f"{_place(index)}: {numbers[index]} is not a finite number; correct it")
         return numbers
 
-    def _one_from_table(self, context: Any, arms: LiveArms) -> np.ndarray:
+    def _one_from_table(self, context: TableLike, arms: LiveArms) -> np.ndarray:
         mapping = context if type(context) is dict else cells.as_mapping(context)
         if mapping is None:
             if cells.is_cell(context):
@@ -262,11 +264,13 @@ class Schema:
         table = {name: [value] * count if cells.is_cell(value) else value for name, value in row.items()}
         return self._rows_to_arms(self._many(table, NO_ARMS), arms)
 
-    def _is_by_label(self, mapping: Mapping[Any, Any], arms: LiveArms) -> bool:
+    def _is_by_label(self, mapping: Mapping[ColumnName | Label, TableLike], arms: LiveArms) -> bool:
         has_columns = bool(self.columns) and all(name in mapping for name in self.names)
         return not has_columns and max(map(Lookup(list(mapping)).find_spelled, arms.labels), default=NOWHERE) != NOWHERE
 
-    def _by_label(self, mapping: Mapping[Any, Any], arms: LiveArms, many: bool = False) -> np.ndarray:
+    def _by_label(
+        self, mapping: Mapping[ColumnName | Label, TableLike], arms: LiveArms, many: bool = False
+    ) -> np.ndarray:
         live, keys, contexts = arms.labels, Lookup(list(mapping)), list(mapping.values())
         missing = [label for label in live if keys.find_spelled(label) == NOWHERE]
         if len(missing) == len(live):
@@ -287,13 +291,13 @@ class Schema:
             raise ValueError("the arms have different numbers of contexts; pass one for every arm in every row")
         return _at_positions(np.stack(parts, axis=-2), arms)
 
-    def _rows_to_arms(self, rows: np.ndarray, arms: LiveArms, table: Any = None) -> np.ndarray:
+    def _rows_to_arms(self, rows: np.ndarray, arms: LiveArms, table: TableLike = None) -> np.ndarray:
         if len(rows) == 1:
             return rows[0]
         order = row_order(table, arms.labels, "the context")
         return _at_positions(rows if order is None else rows[order], arms)
 
-    def _many(self, contexts: Any, arms: LiveArms) -> np.ndarray:
+    def _many(self, contexts: TableLike, arms: LiveArms) -> np.ndarray:
         if cells.is_cell(contexts):
             raise ValueError(f"contexts is {contexts!r}; pass one context for each row")
         if isinstance(contexts, Mapping) and (not self.columns or self._is_by_label(contexts, arms)):
@@ -312,14 +316,14 @@ class Schema:
             raise self._wrong_shape(numbers.shape)
         return self._finite(numbers) if numbers.ndim == 2 else _at_positions(self._finite(numbers), arms)
 
-    def _needs_row_by_row(self, first: Any) -> bool:
+    def _needs_row_by_row(self, first: TableLike) -> bool:
         """Whether a list that starts with this context is neither an array nor a list of plain table rows."""
         if not self.columns:
             return first is None or isinstance(first, Mapping) or cells.header(first) is not None
         row = cells.as_mapping(first)
         return row is None or not all(name in row and cells.is_cell(row[name]) for name in self.names)
 
-    def _row_by_row(self, contexts: Any, arms: LiveArms) -> np.ndarray:
+    def _row_by_row(self, contexts: TableLike, arms: LiveArms) -> np.ndarray:
         rows, schema = [], self.titled(titles_in(contexts))
         for number, context in enumerate(contexts):
             try:
@@ -329,7 +333,7 @@ class Schema:
         shape = max((row.shape for row in rows), key=len, default=(self.width,))
         return np.array([np.broadcast_to(row, shape) for row in rows]).reshape(len(rows), *shape)
 
-    def _many_from_table(self, contexts: Any, arms: LiveArms) -> np.ndarray:
+    def _many_from_table(self, contexts: TableLike, arms: LiveArms) -> np.ndarray:
         table = cells.columns_of(contexts, self.names)
         if table is None:
             grid = np.asarray(contexts)

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bayesbandits.data import cells
+from bayesbandits.data.cells import TableLike
 from bayesbandits.data.keyed import keys_of
 from bayesbandits.data.labels import NOWHERE, Lookup
 
 _POLARS_DEFAULT = re.compile(r"column_\d+")
 
 
-def titles_in(given: Any) -> tuple[str, ...]:
+def titles_in(given: TableLike) -> tuple[str, ...]:
     """The names in a frame, a pandas row, an xarray or a named tuple, or in the first of several of those."""
     kind = type(given)
     if kind is float or kind is np.ndarray:
@@ -27,18 +27,14 @@ def titles_in(given: Any) -> tuple[str, ...]:
         names = tuple(keys_of(given.T) or ())
     else:
         names = tuple(cells.header(given) or cells.as_mapping(given) or ())
-    return (
-        names
-        if len(set(names)) == len(names)
-        and all(isinstance(name, str) and not _POLARS_DEFAULT.fullmatch(name) for name in names)
-        else ()
-    )
+    titles = tuple(name for name in names if isinstance(name, str) and not _POLARS_DEFAULT.fullmatch(name))
+    return titles if len(set(titles)) == len(names) else ()
 
 
 def entry_order(found: Sequence[str], *known: Sequence[str]) -> list[int]:
-    """Each entry's place among the columns `found`, by the first list of `known` names that they hold in full.
+    """The index in `found` of each entry of the vector, by the first list of `known` names that is all there.
 
-    Columns with other names are taken in their own order, unless a name that is known has moved.
+    If no list is all there, the columns keep their order. A known name in the wrong place is then an error.
     """
     lookup = Lookup(found)
     orders = [[lookup.find_spelled(name) for name in names] for names in known if names]
@@ -54,7 +50,7 @@ def entry_order(found: Sequence[str], *known: Sequence[str]) -> list[int]:
     return list(range(len(found)))
 
 
-def in_entry_order(given: Any, *known: Sequence[str]) -> Any:
+def in_entry_order(given: TableLike, *known: Sequence[str]) -> TableLike:
     """Contexts that come with names, as numbers in the order of the `known` names."""
     if type(given) in (list, tuple):
         return [in_entry_order(part, *known) for part in given]

@@ -46,9 +46,9 @@ def test_unusable_arms(arms):
 
 def test_features_and_payoffs_in_order_or_by_label():
     expected = Arms.of([1, 0], features=[[5, 6], [7, 8]], payoff=[2, 3])
-    assert_array_equal(expected.table, [[1, 2, 5, 6], [0, 3, 7, 8]])
+    assert_array_equal(np.column_stack(expected.table), [[1, 2, 5, 6], [0, 3, 7, 8]])
     assert Arms.of([1, 0], features={0: [7, 8], 1: [5, 6]}, payoff={0: 3, 1: 2}) == expected
-    assert_array_equal(Arms.of(3, features=[-1, 0, 1]).table[:, 2], [-1, 0, 1])
+    assert_array_equal(Arms.of(3, features=[-1, 0, 1]).table.features[:, 0], [-1, 0, 1])
     for bad in ({"features": [[1], [2], [3]]}, {"features": [1, np.nan]}, {"payoff": [1]}, {"payoff": {0: 1}}):
         with pytest.raises(ValueError, match=next(iter(bad))):
             Arms.of(2, **bad)
@@ -62,7 +62,7 @@ def test_a_table_of_features_keeps_its_scale_for_new_arms():
     )
     assert arms.feature_names == ("price", "kind=gin", "kind=tea")
     grown = arms.with_arm(2, "c", {"kind": "rum", "price": 40})
-    assert_allclose(grown.table[:, 2:], [[-1, 1, 0], [1, 0, 1], [2, 0, 0]])
+    assert_allclose(grown.table.features, [[-1, 1, 0], [1, 0, 1], [2, 0, 0]])
     with pytest.raises(ValueError, match="pass `features`"):
         arms.with_arm(2, "c")
 
@@ -70,7 +70,7 @@ def test_a_table_of_features_keeps_its_scale_for_new_arms():
 def test_spare_positions_are_reused_and_stored():
     arms = Arms.of([10, 20], payoff=[1, 2]).padded(4).without(0).with_arm(0, 40, payoff=4)
     assert arms.labels == (40, 20, None, None)
-    assert_array_equal(arms.table[:2], [[40, 4], [20, 2]])
+    assert_array_equal(np.column_stack(arms.table.take(slice(2))), [[40, 4], [20, 2]])
     assert Arms.from_data(json.loads(json.dumps(arms.to_data()))) == arms
     for label, message in ((20, "already"), ("big", "numbers"), (50, "payoff")):
         with pytest.raises(ValueError, match=message):

@@ -8,9 +8,10 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import bayesbandits as bb
-from bayesbandits.data.arms import Arms
 from bayesbandits.data import Schema
+from bayesbandits.data.arms import Arms
 from bayesbandits.data.labels import NOWHERE, Lookup
+from bayesbandits.data.records import LiveArms
 
 KEYED = {
     "mapping": lambda keys, values: dict(zip(keys, values, strict=True)),
@@ -33,23 +34,29 @@ def test_any_keyed_form_in_any_order_gives_the_same_arms(form, labels):
     rng = np.random.default_rng(0)
     for order in (np.arange(len(labels)), np.arange(len(labels))[::-1], rng.permutation(len(labels))):
         keyed = KEYED[form]([labels[at] for at in order], 1.0 + order)
-        assert_array_equal(Arms.of(labels, keyed, keyed).table[:, 1:].T, [1.0 + np.arange(len(labels))] * 2)
+        table = Arms.of(labels, keyed, keyed).table
+        assert_array_equal([table.payoff, *table.features.T], [1.0 + np.arange(len(labels))] * 2)
 
 
 def test_rows_of_features_and_contexts_follow_a_range_of_labels():
     table = pd.DataFrame({"size": [3.0, 2.0, 1.0]}, pd.RangeIndex(30, 0, -10))
     assert Arms.of([10, 20, 30], table) == Arms.of([10, 20, 30], {"size": [1.0, 2.0, 3.0]})
     for schema in (Schema.of(1), Schema.of(table)):
-        assert_array_equal(schema.encode_one(table, (10, 20, 30))[:, 0], [1, 2, 3])
-        assert_array_equal(schema.encode_one(table.rename_axis("arm"), (10, None, 30))[[0, 2], 0], [1, 3])
-        assert_array_equal(schema.encode_many([table], (10, 20, 30))[0, :, 0], [1, 2, 3])
+        assert_array_equal(schema.encode_one(table, LiveArms.among((10, 20, 30)))[:, 0], [1, 2, 3])
+        assert_array_equal(
+            schema.encode_one(table.rename_axis("arm"), LiveArms.among((10, None, 30)))[[0, 2], 0], [1, 3]
+        )
+        assert_array_equal(schema.encode_many([table], LiveArms.among((10, 20, 30)))[0, :, 0], [1, 2, 3])
 
 
 def test_columns_and_an_arm_column_are_keyed_too():
     keyed, expected = pd.Series({"b": 9.0, "a": 1.0}), Arms.of(["a", "b"], {"price": [1.0, 9.0]})
     assert Arms.of(["a", "b"], {"price": keyed}) == expected
     for context in ({"price": keyed, "age": 30}, pl.DataFrame({"arm": ["b", "a"], "price": [9, 1], "age": 30})):
-        assert Schema.of({"price": [1], "age": [1]}).encode_one(context, ("a", "b"))[:, 0].tolist() == [1, 9]
+        assert Schema.of({"price": [1], "age": [1]}).encode_one(context, LiveArms.among(("a", "b")))[:, 0].tolist() == [
+            1,
+            9,
+        ]
     assert Arms.of(["Sport", "News"], {"news": [0, 1], "sport": [1, 0]}).feature_names == ("news", "sport")
 
 
@@ -57,12 +64,12 @@ def test_a_long_table_of_customers_is_never_cut_down_to_the_arms():
     customers = pd.DataFrame({"age": np.arange(200.0)})
     for table in (customers, customers.sample(frac=1, random_state=0)):
         with pytest.raises(ValueError, match="200 contexts for one round"):
-            Schema.of(customers).encode_one(table, (49, 99))
+            Schema.of(customers).encode_one(table, LiveArms.among((49, 99)))
 
 
 def test_an_index_that_is_not_the_arms_is_read_in_order_or_refused():
     for index in (None, [2, 0, 1], [7, 3, 5], ["x", "y", "z"]):
-        assert Arms.of([1, 2, 30], payoff=pd.Series([4, 5, 6], index)).table[:, 1].tolist() == [4, 5, 6]
+        assert Arms.of([1, 2, 30], payoff=pd.Series([4, 5, 6], index)).table.payoff.tolist() == [4, 5, 6]
     for labels, index, message in [
         (["a", "b", "c"], ["c", "b", "typo"], "lacks arm 'a'"),
         (["a", "b"], ["b", "a", "a"], "an arm twice"),

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bayesbandits.data import MAX_LEVELS, Schema
+from bayesbandits.data.records import LiveArms
 
 EXAMPLE = {"age": [20, 30, 40, 50], "device": ["web", "ios", "web", "tv"], "member": [True, False, False, True]}
 RAW = np.array([[20, 2, 1], [30, 0, 0], [40, 2, 0], [50, 1, 1]], float)
@@ -46,12 +47,12 @@ def test_every_form_of_table_is_matched_by_name(form):
     ],
 )
 def test_every_form_of_row(row):
-    assert_array_equal(SCHEMA.encode_one(row, ("a", "b")), RAW[1])
+    assert_array_equal(SCHEMA.encode_one(row, LiveArms.among(("a", "b"))), RAW[1])
 
 
 def test_a_missing_column_is_named_with_its_row():
     with pytest.raises(ValueError, match="lacks the column 'member'"):
-        SCHEMA.encode_one({"age": 1, "device": "web"}, ("a", "b"))
+        SCHEMA.encode_one({"age": 1, "device": "web"}, LiveArms.among(("a", "b")))
     with pytest.raises(ValueError, match="row 4 lacks the column 'age'"):
         SCHEMA.encode_many([*records(EXAMPLE), {"device": "web", "member": True}])
 
@@ -152,29 +153,31 @@ def test_vectors():
 )
 def test_bad_vectors(contexts, message):
     with pytest.raises(ValueError, match=message):
-        Schema.of(2).encode_many(contexts, (0, 1), rows=2)
+        Schema.of(2).encode_many(contexts, LiveArms.among((0, 1)), rows=2)
 
 
 def test_vectors_for_each_arm_follow_labels_and_skip_spare_positions():
     schema, labels = Schema.of(2), (2, None, 0)
     for context in ([[1, 2], [3, 4]], {0: [3, 4], 2: [1, 2]}, pd.DataFrame([[3, 4], [1, 2]], index=["b", "a"])):
         names = ("a", None, "b") if isinstance(context, pd.DataFrame) else labels
-        assert_array_equal(schema.encode_one(context, names)[[0, 2]], [[1, 2], [3, 4]])
+        assert_array_equal(schema.encode_one(context, LiveArms.among(names))[[0, 2]], [[1, 2], [3, 4]])
     for contexts in ([[[1, 2], [3, 4]]], [{0: [3, 4], 2: [1, 2]}], {0: [[3, 4]], 2: [[1, 2]]}):
-        assert_array_equal(schema.encode_many(contexts, labels)[:, [0, 2]], [[[1, 2], [3, 4]]])
+        assert_array_equal(schema.encode_many(contexts, LiveArms.among(labels))[:, [0, 2]], [[[1, 2], [3, 4]]])
     with pytest.raises(ValueError, match="no context for arm 0"):
-        schema.encode_one({2: [1, 2]}, labels)
+        schema.encode_one({2: [1, 2]}, LiveArms.among(labels))
     with pytest.raises(ValueError, match="each of the 2 arms"):
-        schema.encode_one(np.zeros((3, 2)), labels)
+        schema.encode_one(np.zeros((3, 2)), LiveArms.among(labels))
 
 
 def test_table_rows_for_each_arm():
     labels, rows = tuple("wxyz"), records(EXAMPLE)
     by_label = dict(reversed(list(zip(labels, rows, strict=True))))
     for context in (rows, by_label, EXAMPLE, pl.DataFrame(EXAMPLE), pd.DataFrame(EXAMPLE, index=labels)[::-1]):
-        assert_array_equal(SCHEMA.encode_one(context, labels), RAW)
-        assert_array_equal(SCHEMA.encode_many([context] * 2, labels), [RAW, RAW])
-    assert_array_equal(SCHEMA.encode_one(EXAMPLE | {"device": "tv"}, labels)[:, :2], np.c_[RAW[:, 0], np.ones(4)])
+        assert_array_equal(SCHEMA.encode_one(context, LiveArms.among(labels)), RAW)
+        assert_array_equal(SCHEMA.encode_many([context] * 2, LiveArms.among(labels)), [RAW, RAW])
+    assert_array_equal(
+        SCHEMA.encode_one(EXAMPLE | {"device": "tv"}, LiveArms.among(labels))[:, :2], np.c_[RAW[:, 0], np.ones(4)]
+    )
 
 
 def test_round_trips():
