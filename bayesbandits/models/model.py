@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -11,13 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.data import Schema, cells
-from bayesbandits.data.arms import Arms
-from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.beliefs.structure import Values
+from bayesbandits.data import Schema, TableLike, cells
+from bayesbandits.data.arms import Arms, ArmsLike
+from bayesbandits.data.records import ArmTable, Label, Rows
 from bayesbandits.inference.history import History, chunks
 from bayesbandits.inference.laplace import Laplace
 from bayesbandits.inference.protocol import Density, Draws, Inference
@@ -27,7 +27,7 @@ from bayesbandits.models.analysis.limits import TooLarge
 from bayesbandits.models.analysis.recorder import OUTCOME
 from bayesbandits.models.analysis.sites import Site, describe_sites, in_words
 from bayesbandits.models.analysis.traced import TracedModel
-from bayesbandits.models.analysis.tracing import REWARD, Values
+from bayesbandits.models.analysis.tracing import REWARD, ModelFunction
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64, threefry_key
 
@@ -45,7 +45,8 @@ class Model(BaseModel):
         arms: a count, or a list of names or numbers.
         context: None, the length of a vector, or an example table. With a table, `fn` gets a mapping from column
             name to number, unscaled, with a category as its position among the sorted levels. Its `.empty`
-            says which numbers were missing; without reading that, it learns nothing from a row that lacks one.
+            says which cells were missing. If `fn` reads a number but not its `.empty`, rows that lack the number
+            are not learned from.
         arm_features: a row of numbers for each arm. A table is standardised, with an indicator for each level.
         payoff: each arm's value per unit of reward, such as its price.
         coords: labels for the entries of other plates, by the plate's name.
@@ -54,17 +55,28 @@ class Model(BaseModel):
 
     Raises:
         ValueError: if the function cannot be supported. The message names the site and the fix.
+
+    Example:
+        >>> import numpyro
+        >>> import numpyro.distributions as dist
+        >>> import bayesbandits as bb
+        >>> def clicks(context, arm, n_arms):
+        ...     with numpyro.plate("arm", n_arms):
+        ...         rate = numpyro.sample("rate", dist.Beta(1.0, 9.0))
+        ...     numpyro.sample("y", dist.Bernoulli(rate[arm]))
+        >>> bb.Model(clicks, ["red", "blue"]).method
+        'conjugate Beta-Bernoulli (exact)'
     """
 
     @in_float64
     def __init__(
         self,
-        fn: Callable[..., Any],
-        arms: Any,
-        context: Any = None,
-        arm_features: Any = None,
-        payoff: Any = None,
-        coords: Mapping[str, Sequence[Any]] | None = None,
+        fn: ModelFunction,
+        arms: ArmsLike,
+        context: TableLike = None,
+        arm_features: TableLike = None,
+        payoff: TableLike = None,
+        coords: Mapping[str, Sequence[Label]] | None = None,
         *,
         inference: Inference | str | None = None,
     ) -> None:
@@ -77,7 +89,7 @@ class Model(BaseModel):
 
     @property
     def method(self) -> str:
-        """How the belief is updated."""
+        """The inference method, in words."""
         return self._traced.method
 
     @property
@@ -124,7 +136,7 @@ class Model(BaseModel):
         vars(other).pop("sites", None)
         if len(arms) != len(self.arms):
             try:
-                other._traced  # noqa: B018  Built now, so that a function written for fewer arms fails here.
+                other._traced  # noqa: B018  Trace now, so that a function written for fewer arms fails here.
             except TooLarge:
                 raise
             except (ValueError, TypeError, IndexError) as error:
@@ -156,11 +168,11 @@ class Model(BaseModel):
         return np.hstack([np.empty(0), *found])[: len(rows.arm)]
 
     def idle_sites(self, rows: Rows) -> list[str]:
-        """The sites that are kept for a case which these rows lack, and so are not worth showing."""
+        """The sites to hide from exports, because they model a case that these rows lack, such as an empty number."""
         return []
 
     def given(self, belief: Belief) -> Model:
-        """This model with whatever its prior takes from the first outcomes filled in."""
+        """This model with fixed priors, if they take their scale from the first outcomes that this belief saw."""
         return self
 
     def outcome(
@@ -212,19 +224,16 @@ class Model(BaseModel):
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
         possible = self._fixed_range
         if possible is None:
-            # The range of a row that is not learned would rest on a stand-in, such as a mean number of trials.
-            if np.isnan(context[list(self.needed_columns)]).any() and math.isfinite(outcome):
+            if self._is_unchecked(context, outcome):
                 return None
-            found = self._range_at(Rows.of(context[None], [arm], [value], [0]))
-            possible = densities.Range(*(np.asarray(part).item() for part in found))
+            possible = self._range_of_play(context, arm, value)
         return None if possible.holds(float(outcome)) else f"must be {possible}"
 
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             if self._fixed_range:
                 return self._fixed_range.holds(np.asarray(rows.outcome))
-            is_skipped = np.isnan(rows.context[:, list(self.needed_columns)]).any(1) & np.isfinite(rows.outcome)
-            return self._range_at(rows).holds(np.asarray(rows.outcome)) | is_skipped
+            return self._range_at(rows).holds(np.asarray(rows.outcome)) | self._is_unchecked(rows.context, rows.outcome)
 
     @in_float64
     def fingerprint(self) -> dict[str, Any]:
@@ -266,14 +275,27 @@ class Model(BaseModel):
     @functools.cached_property
     @in_float64
     def _fixed_range(self) -> densities.Range | None:
+        """The possible outcomes, or None if they depend on the context or the arm."""
         joint = self._traced.joint
         if joint.reads_play(joint.stated.outcome_range):
             return None
-        possible = densities.Range(*(np.asarray(part).item() for part in joint.outcome_range(None)))
+        possible = joint.outcome_range(None).plain()
         if possible.whole or np.isinf(possible[:2]).all():
             return possible
-        found = self._range_at(Rows.of(self.schema.typical[None], [0], self.arms.table.value[:1], [0]))
-        return possible._replace(has_lower=found.has_lower.item(), has_upper=found.has_upper.item())
+        found = self._range_of_play(self.schema.typical, 0, self.arms.table.value[0])
+        return possible._replace(has_lower=found.has_lower, has_upper=found.has_upper)
+
+    def _is_unchecked(
+        self, context: Float[np.ndarray, "*rows width"], outcome: Float[np.ndarray, "*rows"] | float
+    ) -> Bool[np.ndarray, "*rows"]:
+        """Whether a finite outcome passes as it is, because its row lacks a needed number and will not be learned.
+
+        The range of such a row would rest on an imputed value, such as the mean number of trials.
+        """
+        return np.isnan(context[..., list(self.needed_columns)]).any(-1) & np.isfinite(outcome)
+
+    def _range_of_play(self, context: Float[np.ndarray, " width"], arm: int, value: float) -> densities.Range:
+        return self._range_at(Rows.of(context[None], np.array([arm]), np.array([value]), np.zeros(1))).plain()
 
     @in_float64
     def _range_at(self, rows: Rows) -> densities.Range:

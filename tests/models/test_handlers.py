@@ -106,7 +106,7 @@ def test_the_density_is_numpyros_on_generated_models(seed):
         for x, shop, arm in [(-0.7, 0, 0), (1.3, 1, 1), (0.4, 1, 2)]:
             free = {name: rng.normal(0, 0.5, each.shape) for name, each in model._traced.joint.free_shapes.items()}
             prior, likelihood, theirs = densities(free, x, shop, arm)
-            weight = model.weights(Rows(*map(np.array, ([[x, shop]], [arm], [arm], [outcome], [1.0])))).item()
+            weight = model.weights(Rows.of([[x, shop]], [arm], [arm], [outcome])).item()
             assert_allclose(prior + weight * likelihood, theirs, rtol=1e-10)
 
 

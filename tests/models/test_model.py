@@ -13,9 +13,8 @@ import pandas as pd
 import pytest
 
 import bayesbandits as bb
-from bayesbandits.inference.history import History
-from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.data import Schema
+from bayesbandits.models.analysis.traced import TracedModel
 
 COSTS = np.array([1.0, 2.0, 4.0])
 
@@ -54,13 +53,13 @@ MEANS = {
 def test_structure_is_proven_and_leaves_the_function_s_meaning_alone(name):
     mean, per_arm, conjugate = MEANS[name]
     arms = bb.models.bernoulli(3).arms
-    engine = TracedModel(with_mean(mean), Schema.of(2), arms)
-    structure = engine.structure
-    assert (structure.own == 2, "conjugate" in engine.method) == (per_arm, conjugate)
+    traced = TracedModel(with_mean(mean), Schema.of(2), arms)
+    structure = traced.structure
+    assert (structure.own == 2, "conjugate" in traced.method) == (per_arm, conjugate)
 
     @jax.jit
     def both(w, x, arm):
-        hyper, params = engine.layout.pack({"w": w})
+        hyper, params = traced.roles.pack({"w": w})
         play = structure.play(arms.table, x, arm, 0.0)
         indices = structure.index(hyper, params.shared, params.own[arm], play)
         return structure.reward(hyper, indices, play), mean(w, x, arm)

@@ -1,1 +1,1 @@
-"""All that reads a traced NumPyro function."""
+"""Tracing a NumPyro function, and proving the facts about it that decide its inference method."""

@@ -1,23 +1,27 @@
-"""What the beliefs need to know about NumPyro's distributions."""
+"""NumPyro's distributions as inference needs them: unwrapped, smooth, scalar, and with their range of outcomes."""
 
+import copy
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from numpyro.distributions import constraints
 
-# A flat prior is given these standard deviations, on the unconstrained scale, so that there is a first belief.
+# A flat prior is replaced by a normal with these sds on the unconstrained scale, so that the prior belief is proper.
 FLAT_SD = 1e6
 FLAT_CONSTRAINED_SD = 3.0
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
+_CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
+_OF_TRIALS = (dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial)
 
 
-def core(law: dist.Distribution) -> Any:
-    """The distribution inside `expand`, `to_event` and `outcome.Scalar`."""
+def core(law: dist.Distribution) -> dist.Distribution:
+    """The distribution inside `expand`, `to_event` and `Scalar`."""
     inner = law.base_dist if isinstance(law, _WRAPPERS) else vars(law).get("inner")
     return law if inner is None else core(inner)
 
@@ -28,7 +32,7 @@ def is_flat(law: dist.Distribution) -> bool:
     return isinstance(law, dist.ImproperUniform) or (isinstance(law, dist.MaskedDistribution) and law._mask is False)
 
 
-def scalar_support(law: dist.Distribution) -> Any:
+def scalar_support(law: dist.Distribution) -> constraints.Constraint:
     """The constraint on each entry."""
     support = law.support
     while isinstance(support, constraints.independent):
@@ -45,7 +49,7 @@ def smooth_log_density(law: dist.Distribution, value: Array) -> Array:
     """The log density, summed, in a form whose derivatives Newton's method can use."""
     inner = core(law)
     if isinstance(inner, dist.Laplace):
-        # Its kink has no curvature to give. This twin has the same tails.
+        # The Laplace density has no curvature for Newton's method to use. SoftLaplace is smooth, with the same tails.
         return jnp.sum(dist.SoftLaplace(inner.loc, inner.scale, validate_args=False).log_prob(value))
     if isinstance(inner, dist.BernoulliLogits | dist.BinomialLogits):
         return binomial_logit(inner.logits, getattr(inner, "total_count", 1), value)
@@ -70,14 +74,17 @@ def typical_value(law: dist.Distribution) -> Array:
 
 
 class Range(NamedTuple):
-    """The possible outcomes: whole numbers from `lower` to `upper`, or any number between them."""
+    """The possible outcomes: whole numbers from `lower` to `upper`, or any number between them.
 
-    lower: Any
-    upper: Any
+    The fields are plain numbers, arrays with an entry for each row, or the atoms of a traced program.
+    """
+
+    lower: PyTree
+    upper: PyTree
     whole: bool
     # Whether a continuous outcome may equal each bound.
-    has_lower: Any = False
-    has_upper: Any = False
+    has_lower: PyTree = False
+    has_upper: PyTree = False
 
     @classmethod
     def of(cls, law: dist.Distribution) -> Range:
@@ -88,8 +95,12 @@ class Range(NamedTuple):
             getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf), support.is_discrete
         )
 
-    def holds(self, outcome: Any) -> Any:
-        """For a number or an array."""
+    def plain(self) -> Range:
+        """This range, whose fields hold one number each, as Python numbers."""
+        return Range(*(np.asarray(part).item() for part in self))
+
+    def holds[T: (float, np.ndarray)](self, outcome: T) -> T:
+        """Whether the outcome is possible, or for an array, whether each one is."""
         if self.whole:
             return (self.lower <= outcome) & (outcome <= self.upper) & (outcome < 2**53) & (outcome % 1 == 0)
         above = (self.lower < outcome) | (self.has_lower & (self.lower == outcome))
@@ -105,3 +116,49 @@ class Range(NamedTuple):
         below = f" of {upper:g} or less" if self.has_upper else f" below {upper:g}"
         bounds = " and".join([above] * (lower > -math.inf) + [below] * (upper < math.inf))
         return f"a finite number{bounds or ', below 1e100 in size'}"
+
+
+def as_scalar(law: dist.Distribution) -> dist.Distribution:
+    """An outcome's distribution as one over a single float, which is how outcomes are stored."""
+    if isinstance(law, _OF_TRIALS):
+        # NumPyro's sampler indexes a table with the number of trials, and a context holds floats.
+        law = copy.copy(law)
+        law.total_count = jnp.asarray(law.total_count).astype(int)
+    return Scalar(law) if law.shape() or isinstance(law, _CATEGORICAL) else law
+
+
+class Scalar(dist.Distribution):
+    """Another distribution, with its shape dropped, and a category read as its number."""
+
+    pytree_data_fields = ("inner",)
+
+    def __init__(self, inner: dist.Distribution) -> None:
+        self.inner = inner
+        super().__init__(validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return scalar_support(self.inner)
+
+    @property
+    def mean(self) -> Array:
+        return self._moment(0.0, 1) if self._is_categorical else jnp.reshape(self.inner.mean, ())
+
+    @property
+    def variance(self) -> Array:
+        return self._moment(self.mean, 2) if self._is_categorical else jnp.reshape(self.inner.variance, ())
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        return jnp.reshape(self.inner.sample(key, sample_shape), sample_shape)
+
+    def log_prob(self, value: ArrayLike, intermediates: object = None) -> Array:
+        value = jnp.asarray(value, int if self._is_categorical else float)
+        return jnp.reshape(self.inner.log_prob(value.reshape(value.shape + self.inner.shape())), value.shape)
+
+    @property
+    def _is_categorical(self) -> bool:
+        return isinstance(self.inner, _CATEGORICAL)
+
+    def _moment(self, about: Array | float, power: int) -> Array:
+        chances = core(self.inner).probs.ravel()
+        return jnp.sum(chances * (jnp.arange(chances.size) - about) ** power)

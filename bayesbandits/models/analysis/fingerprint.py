@@ -13,13 +13,13 @@ from bayesbandits.data.records import ArmTable
 from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION
 
-# Contexts with their levels and empty cells mixed, beside those that go through each column's levels.
+# How many contexts mix levels and empty cells pseudo-randomly. Further ones go through each column's levels in turn.
 _MIXED = 48
 # Every arm is probed in every context up to this many plays. Past it, each arm and context is still probed.
 _MOST_PLAYS = 4096
 # More numbers than this are stored as sums.
 _MOST_STORED = 2048
-# The key of the rewards far from the usual, where thresholds and caps lie. Rounding is coarse there.
+# The key of the rewards at extreme contexts and parameters, which reveal thresholds and caps. Compare them loosely.
 FAR = "far rewards"
 
 
@@ -29,7 +29,7 @@ def fingerprint(traced: TracedModel, arms: ArmTable, is_custom: bool) -> dict[st
     if traced.joint.edition == FIRST_EDITION:
         numbers = np.asarray(_probe(traced, arms, *_first_plays(schema, len(arms.value))))
         return {"densities": np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist()}
-    # Squashed, so that no huge number hides its neighbours in a sum.
+    # arcsinh compresses the numbers, so that a huge one does not swamp the others in a sum.
     numbers = np.nan_to_num(np.arcsinh(_probe(traced, arms, *_plays(schema, len(arms.value)))), True, -1.5, 2.5, -2.5)
     places = np.arange(len(numbers))
     found = {"densities": np.bincount(places % _MOST_STORED, numbers * (2 + np.sin(places))).tolist()}
@@ -52,6 +52,7 @@ def _contexts(schema: Schema, reach: np.ndarray) -> np.ndarray:
 
 
 def _plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
+    """The contexts and positions to probe, which cover every level and every arm."""
     levels = [len(column.levels or ()) for column in schema.columns]
     contexts = _contexts(schema, np.full((max(levels, default=0) + _MIXED if schema.width else 1, 1), 2.0))
     for at in np.flatnonzero(levels):
@@ -62,6 +63,7 @@ def _plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _first_plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
+    """The contexts and positions that the first edition probed."""
     context = [len(column.levels) - 1 if column.levels else column.mean + column.sd / 2 for column in schema.columns]
     contexts = np.array([context]) if context else 0.2 + np.cos(np.arange(3 * schema.width)).reshape(3, -1) ** 2
     positions = np.unique(np.linspace(0, arms - 1, 5).astype(int))
@@ -105,7 +107,6 @@ def _far_rewards(traced: TracedModel, arms: ArmTable, contexts: Array, positions
     joint = traced.joint
 
     def one(shift: Array, context: Array, position: Array) -> Array:
-        values = joint.constrain(jax.tree.map(lambda at: at + shift, joint.start()))
-        return joint.play(values, Play.at(arms, context, position))[1]
+        return joint.play(joint.shifted_start(shift), Play.at(arms, context, position))[1]
 
     return jax.vmap(jax.vmap(one, (None, 0, 0)), (0, None, None))(jnp.array([-3.0, 0.1, 3.0]), contexts, positions)

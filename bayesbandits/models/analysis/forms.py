@@ -1,13 +1,11 @@
-"""Proofs about a program, from its operations alone: what is affine, what only rises, and what is a power."""
-
-from typing import Any
+"""Static analysis of a program: which values are affine, monotone or a power in some of its inputs."""
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
 from bayesbandits.beliefs.structure import Form
-from bayesbandits.models.analysis.program import REARRANGING, Atom, Program, variables
+from bayesbandits.models.analysis.program import REARRANGING, Atom, Atoms, Program, variables
 
 _LINEAR = frozenset(
     {"neg", "reduce_sum", "cumsum", "add", "add_any", "sub", "concatenate", "pad", "stack", "split", "unstack", "tile"}
@@ -26,7 +24,7 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 class Forms:
     """The form of every atom of a program, as a function of some of its inputs."""
 
-    def __init__(self, program: Program, unknowns: Any) -> None:
+    def __init__(self, program: Program, unknowns: Atoms) -> None:
         self._forms = dict.fromkeys(variables(unknowns), Form.COPY)
         for equation in program.equations:
             operands = [self[atom] for atom in equation.invars]
@@ -35,7 +33,7 @@ class Forms:
                 form = _result(equation.primitive.name, operands) if floats else Form.OTHER
                 self._forms.update(dict.fromkeys(equation.outvars, form))
 
-    def __getitem__(self, tree: Any) -> Form:
+    def __getitem__(self, tree: Atoms) -> Form:
         """The least simple form among these atoms."""
         return max((self._forms.get(variable, Form.CONSTANT) for variable in variables(tree)), default=Form.CONSTANT)
 
@@ -56,8 +54,8 @@ def _result(name: str, operands: list[Form]) -> Form:
     return Form.AFFINE if linear and worst <= Form.AFFINE else Form.OTHER
 
 
-def frontier(program: Program, unknowns: Any) -> list[Var]:
-    """A small set of affine functions of the unknowns, through which alone the outputs depend on them."""
+def frontier(program: Program, unknowns: Atoms) -> list[Var]:
+    """A small set of affine functions of the unknowns, such that the outputs depend on the unknowns only through it."""
     forms, order = Forms(program, unknowns), {variable: place for place, variable in enumerate(program.source)}
     order |= {variable: len(order) + place for place, variable in enumerate(jax.tree.leaves(unknowns))}
     used = [program.outputs, *(eq.invars for eq in program.equations if forms[eq.outvars] > Form.AFFINE)]

@@ -1,35 +1,35 @@
 """A traced model's joint distribution, site by site, on the constrained and the unconstrained scale."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Array, PRNGKeyArray
+from jax.extend.core import JaxprEqn, Var
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from bayesbandits.beliefs.structure import Play
+from bayesbandits.beliefs.structure import Play, Values
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.lookups import looking_up_first
-from bayesbandits.models.analysis.program import Program, steady_power
+from bayesbandits.models.analysis.program import Atoms, Override, Program, Read, steady_power
 from bayesbandits.models.analysis.recorder import OUTCOME
-from bayesbandits.models.analysis.tracing import REWARD, Inputs, Statements, Values, trace
+from bayesbandits.models.analysis.tracing import REWARD, Inputs, ModelFunction, Statements, trace
 from bayesbandits.models.base import FIRST_EDITION
 
 
 class Joint:
     """The prior and the likelihood that a function states, as programs that need no NumPyro handler."""
 
-    def __init__(self, function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool, edition: int) -> None:
+    def __init__(self, function: ModelFunction, schema: Schema, arms: Arms, widen: bool, edition: int) -> None:
         self.schema, self.n_arms, self.example = schema, len(arms), Inputs.example(schema, arms)
         self.edition = edition
         self.program, self.sites, self.widened, self.ignores_handlers = trace(function, schema, arms, widen, edition)
         self.stated: Statements = self.program.outputs
         self.latent = [name for name, site in self.sites.items() if site.latent]
-        self.variables: dict[str, Any] = {name: self.program.inputs[0][name] for name in self.latent}
+        self.variables: dict[str, Var] = {name: self.program.inputs[0][name] for name in self.latent}
         self._priors = {name: self.program.giving(self.stated.priors[name]) for name in self.latent}
         self._factors = self.program.giving(self.stated.factors)
         self._play = self.program.giving((self.stated.outcome, self.stated.reward))
@@ -49,12 +49,12 @@ class Joint:
         self._check()
         self.free_shapes = jax.eval_shape(lambda: self.start())
 
-    def parents(self, outputs: Any) -> set[str]:
+    def parents(self, outputs: Atoms) -> set[str]:
         """The latent sites that these outputs of the program depend on."""
         part = self.program.giving(outputs)
         return {name for name in self.latent if part.reads(self.variables[name])}
 
-    def reads_play(self, outputs: Any) -> bool:
+    def reads_play(self, outputs: Atoms) -> bool:
         """Whether these outputs of the program depend on the context or the arm."""
         return self.program.giving(outputs).reads(self.program.inputs[1])
 
@@ -78,7 +78,7 @@ class Joint:
         return self.run(self._play, values, Inputs.of(self.schema, play), {}, steady_power)
 
     def played(self, values: Values, inputs: Inputs) -> tuple[dist.Distribution, Array]:
-        """The same, just as the function wrote it."""
+        """Like `play`, but exactly as the function wrote it, with no lookup moved."""
         return self._play(values, inputs)
 
     @property
@@ -102,12 +102,12 @@ class Joint:
         )
 
     def closed_range(self, play: Play) -> densities.Range:
-        """The same, with each bound counted in if the density is finite there and has its true slope.
+        """Like `outcome_range`, with each bound included if the log density there is finite and its gradient right.
 
-        A support does not tell: NumPyro's Beta includes 0 and 1, where its density is zero, infinite or flat.
+        The support cannot decide this: NumPyro's Beta includes 0 and 1, where its density is zero, infinite or flat.
         """
         possible = self.outcome_range(play)
-        # Off the prior's centre, where a shape of exactly 1 would be finite by chance.
+        # Test away from the prior's centre, where a shape parameter of exactly 1 would give a finite density.
         start = self.start()
 
         def law(shift: Array | float) -> dist.Distribution:
@@ -125,8 +125,15 @@ class Joint:
         has_lower, has_upper = map(can_learn, possible[:2])
         return possible._replace(has_lower=has_lower, has_upper=has_upper)
 
-    def run(self, program: Program, values: Values, inputs: Inputs, played: Any, others: Any = None) -> Any:
-        """Run a part of the program with its lookups moved first. `others` is an `apply` for its other equations."""
+    def run(
+        self,
+        program: Program,
+        values: Values,
+        inputs: Inputs,
+        played: Mapping[Var, tuple[int, Array]],
+        others: Override | None = None,
+    ) -> PyTree:
+        """Run a part of the program with its lookups moved first, and with `others` tried on its other equations."""
         given = program.inputs[1]
         # An array may have an entry for the empty level, which is the last, or leave it out.
         counts = [
@@ -139,7 +146,7 @@ class Joint:
             program, given.position, played, levels, self.n_arms * (self.edition > FIRST_EDITION)
         )
 
-        def apply(equation: Any, read: Any) -> Any:
+        def apply(equation: JaxprEqn, read: Read) -> Array | None:
             found = lookups(equation, read)
             return others(equation, read) if found is None and others else found
 
@@ -194,6 +201,10 @@ class Joint:
             values[name] = dist.biject_to(law.support)(free[name])
         return free
 
+    def shifted_start(self, shift: Array | float) -> Values:
+        """The sites' values when every entry of `start` is moved by `shift`."""
+        return self.constrain(jax.tree.map(lambda at: at + shift, self.start()))
+
     def sample(self, key: PRNGKeyArray) -> Values:
         """One draw from the prior."""
         values: Values = {}
@@ -208,7 +219,7 @@ class Joint:
             )
         return values
 
-    def _reads_outcome(self, outputs: Any) -> bool:
+    def _reads_outcome(self, outputs: Atoms) -> bool:
         return self.program.giving(outputs).reads(self.program.inputs[0][OUTCOME])
 
     def _check(self) -> None:

@@ -4,14 +4,14 @@
 proves that a play depends on the played arm's parameters alone, and its cost is free of the number of arms.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
+from jaxtyping import Array
 
-from bayesbandits.models.analysis.program import Atom, Program, Read, evaluate
+from bayesbandits.models.analysis.program import Atom, Override, Program, Read, evaluate
 
 # For each axis that is looked up, the atom that holds the index.
 Picks = dict[int, Atom]
@@ -27,32 +27,33 @@ _DEEPEST = 150
 def looking_up_first(
     program: Program,
     position: Var,
-    played: Mapping[Var, tuple[int, Any]],
+    played: Mapping[Var, tuple[int, Array]],
     levels: Mapping[Var, tuple[int, int]],
     arms: int,
-) -> Callable[[JaxprEqn, Read], Any]:
-    """An `apply` for running the program.
+) -> Override:
+    """An `Override` that runs the program with its lookups moved first.
 
     Args:
         position: the input that holds the played arm's position.
         played: for each per-arm input, its arm axis and the played arm's entries, with that axis kept.
         levels: for each input that holds a category, the lengths that an array over its levels may have. A level
             past the array's end gets the mean of its entries.
-        arms: their number. A gather from a shorter array is left as it is, with its own rule for the arms past its end.
+        arms: the number of arms. A gather from a shorter array is not rewritten, so it keeps its out-of-bounds mode.
     """
-    memory: dict[Any, Any] = {}
+    memory: dict[tuple[object, ...], Array] = {}
 
-    def entries(atom: Atom, picks: Picks, read: Read, depth: int = 0) -> Any:
+    def entries(atom: Atom, picks: Picks, read: Read, depth: int = 0) -> Array:
         """The atom with each picked axis cut down to one entry."""
         picks = {axis: index for axis, index in picks.items() if atom.aval.shape[axis : axis + 1] > (1,)}
-        own = isinstance(atom, Var) and atom in played
-        if own and (read(atom).shape[played[atom][0]] == 1 or is_position(picks.get(played[atom][0]))):
-            return _sliced(played[atom][1], {a: i for a, i in picks.items() if a != played[atom][0]}, read)
+        if isinstance(atom, Var) and atom in played:
+            arm_axis, own = played[atom]
+            if read(atom).shape[arm_axis] == 1 or is_position(picks.get(arm_axis)):
+                return _sliced(own, {axis: index for axis, index in picks.items() if axis != arm_axis}, read)
         if not picks:
             return read(atom)
         key = (atom, *((axis, id(index)) for axis, index in sorted(picks.items())))
         if key not in memory:
-            equation, found = program.source.get(atom), None
+            equation, found = program.source.get(atom) if isinstance(atom, Var) else None, None
             if equation is not None and len(equation.outvars) == 1 and depth < _DEEPEST:
                 found = _through(equation, picks, read, lambda atom, picks: entries(atom, picks, read, depth + 1))
             memory[key] = _sliced(read(atom), picks, read) if found is None else found
@@ -61,17 +62,19 @@ def looking_up_first(
     def is_position(index: Atom | None) -> bool:
         return index is not None and program.original(index) is position
 
-    def apply(equation: JaxprEqn, read: Read) -> Any:
-        operand, name = equation.invars[0] if equation.invars else None, equation.primitive.name
+    def apply(equation: JaxprEqn, read: Read) -> Array | None:
+        if (name := equation.primitive.name) not in ("dynamic_slice", "gather"):
+            return None
+        operand = equation.invars[0]
         if name == "dynamic_slice":
             shape, sizes = operand.aval.shape, equation.params["slice_sizes"]
             picks = {axis: index for axis, index in enumerate(equation.invars[1:]) if sizes[axis] == 1 < shape[axis]}
             codes = {axis: program.original(index) for axis, index in picks.items()}
-            open_ = [
+            by_level = [
                 axis for axis, code in codes.items() if isinstance(code, Var) and shape[axis] in levels.get(code, ())
             ]
-            found = entries(operand, {axis: index for axis, index in picks.items() if axis not in open_}, read)
-            for axis in open_:
+            found = entries(operand, {axis: index for axis, index in picks.items() if axis not in by_level}, read)
+            for axis in by_level:
                 mean = found.mean(axis, keepdims=True).astype(found.dtype)
                 found = jnp.where(read(picks[axis]) < shape[axis], _sliced(found, {axis: picks[axis]}, read), mean)
             if any(size != length for size, length in zip(sizes, found.shape, strict=True)):
@@ -87,7 +90,7 @@ def looking_up_first(
     return apply
 
 
-def _sliced(value: Any, picks: Picks, read: Read) -> Any:
+def _sliced(value: Array, picks: Picks, read: Read) -> Array:
     for axis, index in picks.items():
         value = jax.lax.dynamic_slice_in_dim(value, jnp.reshape(read(index), ()), 1, axis, allow_negative_indices=False)
     return value
@@ -100,22 +103,22 @@ def _is_elementwise(equation: JaxprEqn) -> bool:
     return all(_is_elementwise(each) or not any(atom.aval.shape for atom in each.invars) for each in inner)
 
 
-def _through(equation: JaxprEqn, picks: Picks, read: Read, entries: Callable[[Atom, Picks], Any]) -> Any:
+def _through(equation: JaxprEqn, picks: Picks, read: Read, entries: Callable[[Atom, Picks], Array]) -> Array | None:
     """The picked entries of an equation's result from those of its operands; None if the operation mixes them."""
     name, params, operands = equation.primitive.name, equation.params, equation.invars
     shape, first = equation.outvars[0].aval.shape, operands[0].aval.shape if operands else ()
     cut = tuple(1 if axis in picks else size for axis, size in enumerate(shape))
 
-    def by_axes(axes: Any, atom: Atom = None) -> Any:
+    def by_axes(axes: Sequence[int | None], atom: Atom | None = None) -> Array:
         """`axes` gives the operand's axis for each of the result's, or None where it has none."""
         atom = operands[0] if atom is None else atom
-        return entries(atom, {axes[axis]: index for axis, index in picks.items() if axes[axis] is not None})
+        return entries(atom, {source: index for axis, index in picks.items() if (source := axes[axis]) is not None})
 
     if _is_elementwise(equation):
         parts = [entries(atom, picks) for atom in operands]
         if name != "custom_jvp_call":
             return evaluate(equation, parts)[0]
-        # Its own derivative rule is compiled for the full shape.
+        # Its custom derivative was traced for the full shape, so broadcast to that and slice the result.
         whole = [jnp.broadcast_to(part, atom.aval.shape) for part, atom in zip(parts, operands, strict=True)]
         return jax.lax.slice(evaluate(equation, whole)[0], (0,) * len(cut), cut)
     if name == "broadcast_in_dim":

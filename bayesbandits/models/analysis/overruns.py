@@ -1,11 +1,10 @@
-"""Lookups past the end of an array, for which JAX gives the last entry without a word."""
-
-from typing import Any
+"""Finds out-of-bounds lookups, for which JAX silently returns the array's last entry."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
+from jaxtyping import Array, Bool
 
 from bayesbandits.beliefs.structure import Play
 from bayesbandits.data.arms import Arms
@@ -25,7 +24,8 @@ def refuse_overruns(joint: Joint, arms: Arms) -> None:
     if not suspects:
         return
 
-    def disturbed(equation: JaxprEqn, read: Read) -> Any:
+    def disturbed(equation: JaxprEqn, read: Read) -> Array | None:
+        """Add 1 to whatever is read out of bounds, to see whether it reaches the outputs."""
         if not any(equation is suspect for suspect in suspects):
             return None
         operand, *starts = map(read, equation.invars)
@@ -35,8 +35,8 @@ def refuse_overruns(joint: Joint, arms: Arms) -> None:
 
     @jax.jit
     @jax.vmap
-    def differs(play: Play) -> Any:
-        values = joint.constrain(jax.tree.map(lambda at: at + 0.1, joint.start()))
+    def differs(play: Play) -> Bool[Array, ""]:
+        values = joint.shifted_start(0.1)
         both = (program(values, Inputs.of(joint.schema, play), apply=apply) for apply in (None, disturbed))
         return ~jnp.array(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.allclose(a, b, 1e-12, 0, True), *both))).all()
 
@@ -59,7 +59,7 @@ def _may_overrun(joint: Joint, equation: JaxprEqn, levels: list[int]) -> bool:
     program, inputs = joint.program, joint.program.inputs[1]
     counts = {inputs.position: joint.n_arms} | dict(zip(inputs.categories, filter(None, levels), strict=False))
     operand, *starts = equation.invars
-    # Which numbers the contexts will hold is not known.
+    # An index computed from a context's numbers or a latent site cannot be checked in advance.
     if program.giving(starts).reads([inputs.context, joint.variables]):
         return False
     for start, length, size in zip(starts, operand.aval.shape, equation.params["slice_sizes"], strict=True):

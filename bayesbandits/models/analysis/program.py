@@ -1,15 +1,20 @@
 """A traced function as a list of primitive operations, which can be cut, inspected and run again."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
+from jaxtyping import Array, ArrayLike, PyTree
 
-Atom = Any  # a variable or a literal of a jaxpr
-Read = Callable[[Atom], Any]
+type Atom = Var | Literal
+# A pytree with atoms in place of its arrays, such as a traced distribution. A single atom is one too.
+type Atoms = PyTree[Atom]
+# Gives an atom's value while a program runs.
+type Read = Callable[[Atom], Array]
+# Computes an equation's result in a way of its own, or returns None to have it computed as usual.
+type Override = Callable[[JaxprEqn, Read], Array | None]
 
 # Operations that only select or rearrange the entries of their first operand.
 REARRANGING = frozenset(
@@ -20,7 +25,9 @@ REARRANGING = frozenset(
 class Program:
     """The equations that lead from a pytree of input variables to a pytree of outputs."""
 
-    def __init__(self, inputs: tuple[Any, ...], outputs: Any, equations: Iterable[JaxprEqn], constants: dict[Var, Any]):
+    def __init__(
+        self, inputs: tuple[Atoms, ...], outputs: Atoms, equations: Iterable[JaxprEqn], constants: dict[Var, np.ndarray]
+    ) -> None:
         self.inputs, self.outputs, self.constants = inputs, outputs, constants
         given, self.needed, kept = set(jax.tree.leaves(inputs)), variables(outputs), []
         for equation in reversed(list(equations)):
@@ -31,11 +38,14 @@ class Program:
         self.source = {result: equation for equation in kept for result in equation.outvars if result not in given}
 
     @classmethod
-    def trace(cls, function: Callable[..., Any], *examples: Any) -> Program:
+    def trace(cls, function: Callable[..., PyTree], *examples: PyTree) -> Program:
         """Trace on the examples' shapes. Calls are inlined, and a repeated expression is computed once."""
         with jax.disable_jit():
             closed, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-        jaxpr, first, equations = closed.jaxpr, {}, []  # type: ignore[var-annotated]
+        jaxpr, equations = closed.jaxpr, []
+        # The first constant with each content, the first equation of each kind, and what stands in for their repeats.
+        first_constants: dict[Hashable, Var] = {}
+        first_equations: dict[Hashable, JaxprEqn] = {}
         same: dict[Var, Atom] = {}
 
         def current(atom: Atom) -> Atom:
@@ -44,12 +54,12 @@ class Program:
         constants = {}
         for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
             constants[variable] = np.asarray(value)
-            same[variable] = first.setdefault(_content(constants[variable]), variable)
+            same[variable] = first_constants.setdefault(_content(constants[variable]), variable)
         for equation in jaxpr.eqns:
             equation = equation.replace(invars=[current(atom) for atom in equation.invars])
             operands = tuple(_content(atom.val) if isinstance(atom, Literal) else atom for atom in equation.invars)
             # Parameters hold inner jaxprs, which compare by identity; their text compares by content.
-            earlier = first.setdefault((equation.primitive, operands, repr(equation.params)), equation)
+            earlier = first_equations.setdefault((equation.primitive, operands, repr(equation.params)), equation)
             if earlier is equation:
                 equations.append(equation)
             else:
@@ -59,19 +69,19 @@ class Program:
             inputs, jax.tree.unflatten(jax.tree.structure(shapes), map(current, jaxpr.outvars)), equations, constants
         )
 
-    def giving(self, outputs: Any, inputs: tuple[Any, ...] | None = None) -> Program:
+    def giving(self, outputs: Atoms, inputs: tuple[Atoms, ...] | None = None) -> Program:
         """The part that computes other outputs, from other inputs if they are given."""
         return Program(self.inputs if inputs is None else inputs, outputs, self.equations, self.constants)
 
-    def reads(self, inputs: Any) -> bool:
+    def reads(self, inputs: Atoms) -> bool:
         """Whether the outputs depend on any of these inputs."""
         return not self.needed.isdisjoint(variables(inputs))
 
-    def __call__(self, *arguments: Any, apply: Callable[[JaxprEqn, Read], Any] | None = None) -> Any:
-        """Run it. An argument that is not read may be None. `apply` may compute equations in its own way."""
-        values = dict(self.constants)
+    def __call__(self, *arguments: PyTree, apply: Override | None = None) -> PyTree:
+        """Run it. An argument that is not read may be None. `apply` is tried first on each equation."""
+        values: dict[Var, PyTree] = dict(self.constants)
 
-        def bind(variable: Var, argument: Any) -> None:
+        def bind(variable: Var, argument: ArrayLike) -> None:
             if variable in self.needed:
                 values[variable] = jnp.asarray(argument, variable.aval.dtype)
 
@@ -81,12 +91,12 @@ class Program:
                     bind, inputs, {key: argument.get(key) for key in inputs} if type(inputs) is dict else argument
                 )
 
-        def read(atom: Atom) -> Any:
+        def read(atom: Atom) -> Array:
             return atom.val if isinstance(atom, Literal) else values[atom]
 
         for equation in self.equations:
-            results = None if apply is None else apply(equation, read)
-            results = evaluate(equation, map(read, equation.invars)) if results is None else [results]
+            result = None if apply is None else apply(equation, read)
+            results = evaluate(equation, map(read, equation.invars)) if result is None else [result]
             values.update(zip(equation.outvars, results, strict=True))
         return jax.tree.map(lambda atom: jnp.asarray(read(atom), atom.aval.dtype), self.outputs)
 
@@ -96,7 +106,7 @@ class Program:
         return ("", []) if equation is None else (equation.primitive.name, list(equation.invars))
 
     def original(self, atom: Atom) -> Atom:
-        """The scalar that this one repeats, looking through casts, reshapes and JAX's wrapping of negative indices."""
+        """The scalar that this one is a copy of, looking through casts, reshapes and wrapped negative indices."""
         name, operands = self.made_by(atom)
         if name in ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy") and atom.aval.size == 1:
             return self.original(operands[0])
@@ -112,15 +122,18 @@ class Program:
         return atom
 
 
-def evaluate(equation: JaxprEqn, operands: Iterable[Any], **changes: Any) -> list[Any]:
+def evaluate(equation: JaxprEqn, operands: Iterable[ArrayLike], **changes: object) -> list[Array]:
     """Apply an equation's operation, with some of its parameters changed."""
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
     return list(results) if primitive.multiple_results else [results]
 
 
-def steady_power(equation: JaxprEqn, read: Read) -> Any:
-    """An `apply` that gives a power no slope at a base of zero, where JAX's is NaN: a placebo on a Hill curve."""
+def steady_power(equation: JaxprEqn, read: Read) -> Array | None:
+    """An `Override` that gives a power a zero gradient at a base of zero, where JAX's is NaN.
+
+    A dose of zero in a Hill curve, `dose**h / (k**h + dose**h)`, needs this.
+    """
     if equation.primitive.name != "pow":
         return None
     base, exponent = map(read, equation.invars)
@@ -128,11 +141,11 @@ def steady_power(equation: JaxprEqn, read: Read) -> Any:
     return jnp.where(base == 0, at_zero, jax.lax.pow(jnp.where(base == 0, 1, base), exponent))
 
 
-def variables(tree: Any) -> set[Var]:
+def variables(tree: Atoms) -> set[Var]:
     """The variables among a pytree's atoms."""
     return {atom for atom in jax.tree.leaves(tree) if isinstance(atom, Var)}
 
 
-def _content(value: Any) -> tuple[Any, ...]:
+def _content(value: ArrayLike) -> Hashable:
     array = np.asarray(value)
     return array.dtype.str, array.shape, array.tobytes()

@@ -1,4 +1,4 @@
-"""The NumPyro handler that records what a function states. Each field of a site is honoured, or refused."""
+"""The NumPyro handler that records what a function states. What it cannot honour in a site, it refuses."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jaxtyping import Array, ArrayLike
 
 from bayesbandits.models.analysis import densities
 
@@ -17,6 +18,7 @@ OUTCOME = "y"
 # has not seen, and one that learns from all such rows.
 UNSEEN_SLOTS = 2
 
+# NumPyro's record of one site, whose fields are of many types.
 type Message = dict[str, Any]
 
 
@@ -30,23 +32,24 @@ class Declared:
 
 
 class Recorder(numpyro.primitives.Messenger):
-    """Gives each latent site and the outcome its entry of `values`, or else an array of the entry `""`.
+    """Records a function's sites, and gives each one a value in place of a draw.
 
     Args:
+        values: the values of the latent sites and the outcome. A site without one is filled with `values[""]`.
         widened: the sizes of the plates that get slots for unseen levels.
         handlers: whether `scale`, `substitute` and a mask on the outcome are applied. Stored models of the first
             edition were read without them.
     """
 
-    def __init__(self, values: Mapping[str, Any], widened: Mapping[str, int], handlers: bool) -> None:
+    def __init__(self, values: Mapping[str, Array], widened: Mapping[str, int], handlers: bool) -> None:
         super().__init__()
         self._values, self._widened, self._handlers = values, widened, handlers
         self.sites: dict[str, Declared] = {}
-        self.priors: dict[str, Any] = {}
-        self.factors: dict[str, Any] = {}
-        self.deterministic: dict[str, Any] = {}
-        self.outcome: Any = None
-        self.weight: Any = None
+        self.priors: dict[str, dist.Distribution] = {}
+        self.factors: dict[str, Array] = {}
+        self.deterministic: dict[str, Array] = {}
+        self.outcome: dist.Distribution | None = None
+        self.weight: Array | None = None
         self.met_handlers = False
 
     def process_message(self, msg: Message) -> None:
@@ -119,10 +122,10 @@ class Recorder(numpyro.primitives.Messenger):
             terms = law.log_prob(msg["value"])
             self.factors[f"{name} under handlers.scale"] = jnp.sum(scale * terms) - jnp.sum(terms)
 
-    def _value(self, name: str, shape: tuple[int, ...]) -> Any:
+    def _value(self, name: str, shape: tuple[int, ...]) -> Array:
         return self._values.get(name, jnp.zeros(shape) + self._values[""])
 
-    def _scale(self, msg: Message) -> Any:
+    def _scale(self, msg: Message) -> ArrayLike | None:
         """What a site's log density is multiplied by; None for 1."""
         scale = msg.get("scale")
         if scale is None:
@@ -135,6 +138,7 @@ class Recorder(numpyro.primitives.Messenger):
         return None if is_one or not self._apply_handler() else scale
 
     def _apply_handler(self) -> bool:
+        """Note that the function uses such a handler, and say whether this edition applies it."""
         self.met_handlers = True
         return self._handlers
 
@@ -144,7 +148,7 @@ class Recorder(numpyro.primitives.Messenger):
         self.sites[msg["name"]] = Declared(shape, fitting, latent)
 
 
-def _expanded(msg: Message) -> Any:
+def _expanded(msg: Message) -> dist.Distribution:
     law, extra = msg["fn"], tuple(msg["kwargs"].get("sample_shape", ()))
     return law.expand((*extra, *law.batch_shape)) if extra else law
 

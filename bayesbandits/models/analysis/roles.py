@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,13 @@ import numpyro.distributions as dist
 from jaxtyping import Array
 
 from bayesbandits.beliefs.gaussian import Params
-from bayesbandits.beliefs.structure import Form, Hyper
+from bayesbandits.beliefs.structure import Form, Hyper, Values
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.forms import Forms
 from bayesbandits.models.analysis.joint import Joint
-from bayesbandits.models.analysis.program import variables
-from bayesbandits.models.analysis.tracing import Values
+from bayesbandits.models.analysis.program import Atom, variables
 
-# Their marginal is explored by finite differences, whose cost is quadratic in this number.
+# The hyperparameters' marginal likelihood is explored by finite differences, whose cost is quadratic in this number.
 MAX_HYPERS = 12
 _SPREADS = ("scale", "concentration", "df")
 
@@ -48,7 +46,8 @@ class Roles:
         return hypers, shared, sum(map(math.prod, self._one_arm.values()))
 
     @property
-    def shared_names(self) -> tuple[Any, ...]:
+    def shared_names(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        """The site and the entry behind each shared parameter."""
         return tuple((name, index) for name, shape in self.shared.items() for index in np.ndindex(shape))
 
     def split(self, hyper: Hyper, shared: Array, own: Array) -> tuple[Values, Values]:
@@ -84,7 +83,10 @@ def _split(vector: Array, shapes: dict[str, tuple[int, ...]]) -> Values:
 
 
 def find_hypers(joint: Joint) -> tuple[set[str], bool]:
-    """The sites whose joint mode would mislead, and whether any of them multiplies other sites."""
+    """The hyperparameters, and whether any of them multiplies other sites.
+
+    These are the scales, which a joint mode with the other parameters would shrink towards zero.
+    """
     multipliers = _multipliers(joint)
     found: set[str] = set()
     for group in (_spreads_of_priors(joint), multipliers, _spreads_of_outcome(joint)):
@@ -100,7 +102,7 @@ def find_hypers(joint: Joint) -> tuple[set[str], bool]:
 
 
 def _spreads_of_priors(joint: Joint) -> set[str]:
-    """Sites that shape another's prior by more than moving it."""
+    """Sites that another site's prior depends on through a parameter other than its location."""
     found = set()
     for law in joint.stated.priors.values():
         inner = densities.core(law)
@@ -111,7 +113,7 @@ def _spreads_of_priors(joint: Joint) -> set[str]:
     return found
 
 
-def _base_location(law: Any) -> Any:
+def _base_location(law: dist.Distribution) -> Atom | None:
     return getattr(getattr(law, "base_dist", None), "loc", None)
 
 

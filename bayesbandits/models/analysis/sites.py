@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 from jax.extend.core import Literal
+from jaxtyping import ArrayLike
 
+from bayesbandits.data.records import Label
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.joint import Joint
+from bayesbandits.models.analysis.program import Atoms
 from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
+from bayesbandits.models.analysis.tracing import plate_levels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,18 +24,19 @@ class Site:
     name: str
     shape: tuple[int, ...]
     dims: tuple[str, ...]
-    coords: dict[str, Sequence[Any]]
+    coords: dict[str, Sequence[Label | None]]
     prior: str
     latent: bool
 
-    def visible(self, values: Any) -> Any:
+    def visible(self, values: np.ndarray) -> np.ndarray:
         """Values of this site, on any leading axes, without the slots that are kept for unseen categories."""
-        return values[(..., *map(slice, self.shape))]
+        leading = values.shape[: values.ndim - len(self.shape)]
+        return values[tuple(map(slice, (*leading, *self.shape)))]
 
 
-def describe_sites(joint: Joint, coords: Mapping[str, Sequence[Any]]) -> dict[str, Site]:
+def describe_sites(joint: Joint, coords: Mapping[str, Sequence[Label | None]]) -> dict[str, Site]:
     """The sites, in the order in which the function states them."""
-    coords = {column.name: column.levels for column in joint.schema.columns if column.levels} | dict(coords)
+    coords = {**plate_levels(joint.schema), **coords}
     sites: dict[str, Site] = {}
     for name, declared in joint.sites.items():
         if not declared.latent and name not in joint.derived.outputs:
@@ -53,24 +58,28 @@ def describe_sites(joint: Joint, coords: Mapping[str, Sequence[Any]]) -> dict[st
     return sites
 
 
-def in_words(joint: Joint, law: Any) -> str:
+def in_words(joint: Joint, law: dist.Distribution) -> str:
     """A traced distribution, such as `Normal(loc=0, scale=f(spread))`."""
     inner = densities.core(law)
     fields = {name: vars(inner)[name] for name in type(inner).arg_constraints if jax.tree.leaves(vars(inner).get(name))}
     return f"{type(inner).__name__}({', '.join(f'{name}={_argument(joint, atom)}' for name, atom in fields.items())})"
 
 
-def _argument(joint: Joint, atom: Any) -> str:
+def _argument(joint: Joint, atom: Atoms) -> str:
     program = joint.program
     while program.made_by(atom)[0] in ("broadcast_in_dim", "reshape", "convert_element_type"):
         atom = program.made_by(atom)[1][0]
     if isinstance(atom, Literal) or atom in program.constants:
-        values = np.unique(atom.val if isinstance(atom, Literal) else program.constants[atom])
-        return f"{values[0]:.4g}" if len(values) == 1 else f"{values[0]:.4g}…{values[-1]:.4g}"
+        return _span(atom.val if isinstance(atom, Literal) else program.constants[atom])
     parents = [name for name in joint.latent if name in joint.parents(atom)]
     if len(parents) == 1 and atom is joint.variables[parents[0]]:
         return parents[0]
     if parents or joint.reads_play(atom):
         return f"f({', '.join(parents) or 'context, arm'})"
-    values = np.unique(program.giving(atom)(None, None))
+    return _span(program.giving(atom)(None, None))
+
+
+def _span(numbers: ArrayLike) -> str:
+    """The one value that these numbers have, or their least and greatest."""
+    values = np.unique(numbers)
     return f"{values[0]:.4g}" if len(values) == 1 else f"{values[0]:.4g}…{values[-1]:.4g}"

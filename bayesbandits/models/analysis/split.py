@@ -1,27 +1,27 @@
 """From a model's joint distribution to the `Structure` that beliefs work on."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from bayesbandits.beliefs.gaussian import Params
-from bayesbandits.beliefs.structure import Form, Hyper, Indices, Play, Structure
+from bayesbandits.beliefs.structure import BetaPrior, Form, Hyper, Indices, NoisePrior, Play, Structure, Values
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.forms import Forms, frontier, is_monotone, rises_with
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.limits import check_size
-from bayesbandits.models.analysis.program import Atom, Program, steady_power
+from bayesbandits.models.analysis.program import Atom, Atoms, Program, steady_power
 from bayesbandits.models.analysis.recorder import OUTCOME
 from bayesbandits.models.analysis.roles import Roles
-from bayesbandits.models.analysis.tracing import Inputs, Values
+from bayesbandits.models.analysis.tracing import Inputs
 
 MAX_INDICES = 200
-# Outcomes under which a stray row makes a mode of its own.
+# Heavy-tailed and mixture outcomes, under which an outlier can give the posterior a second mode.
 _ROBUST = (dist.StudentT, dist.Cauchy, dist.MixtureSameFamily, dist.MixtureGeneral)
 
 
@@ -43,7 +43,9 @@ def localise(joint: Joint, hypers: set[str], constrain: Callable[[Values], Value
         if not prior_reads.isdisjoint(roles.own):
             continue
 
-        def play(hyper: Hyper, shared: Array, own: Array, inputs: Inputs, others: Values, roles: Roles = roles) -> Any:
+        def play(
+            hyper: Hyper, shared: Array, own: Array, inputs: Inputs, others: Values, roles: Roles = roles
+        ) -> tuple[dist.Distribution, Array]:
             values, entries = roles.split(hyper, shared, own)
             played = {whole.inputs[0][name]: (axis, entries[name]) for name, (_, axis) in roles.own.items()}
             return joint.run(whole, values | (entries if joint.n_arms == 1 else others), inputs, played)
@@ -80,7 +82,11 @@ def has_normal_prior(joint: Joint, roles: Roles) -> bool:
 
 
 class Split:
-    """A local program, cut where it stops being affine in the parameters."""
+    """A `Local` program, cut where it stops being affine in the parameters.
+
+    The `head` computes the indices from the parameters. The `tail` computes the outcome's distribution and the reward
+    from the indices.
+    """
 
     def __init__(self, local: Local) -> None:
         program = local.program
@@ -101,11 +107,11 @@ class Split:
                 f"{MAX_INDICES}; use a smaller model, or bb.models.neural for a network"
             )
 
-    def part(self, outputs: Any, joint: Joint) -> Callable[[Hyper, Indices, Play], Any]:
+    def part(self, outputs: Atoms, joint: Joint) -> Callable[[Hyper, Indices, Play], PyTree]:
         """Some atoms of the tail, as a function of the indices."""
         program, ends = self.tail.giving(outputs), np.cumsum(self.sizes)
 
-        def run(hyper: Hyper, indices: Indices, play: Play) -> Any:
+        def run(hyper: Hyper, indices: Indices, play: Play) -> PyTree:
             pieces = zip(self.cut, ends - self.sizes, ends, strict=True)
             cut = [
                 jax.lax.slice_in_dim(indices, start, end).reshape(variable.aval.shape)
@@ -127,8 +133,8 @@ class Split:
         inner = self.inner
         return type(inner) is dist.Normal and self.forms[inner.loc] <= Form.AFFINE and not self.forms[inner.scale]
 
-    def location_and_scale(self, joint: Joint) -> Callable[[Hyper, Indices, Play], Any] | None:
-        """The outcome's two parameters of those names, if it has them and the indices move its scale."""
+    def location_and_scale(self, joint: Joint) -> Callable[[Hyper, Indices, Play], tuple[Array, Array]] | None:
+        """The outcome's `loc` and `scale`, if it has them and the scale depends on the indices."""
         fields = vars(self.inner)
         if "loc" not in fields and "base_dist" in fields:
             fields = vars(fields["base_dist"])
@@ -136,10 +142,14 @@ class Split:
         return self.part((fields["loc"], fields["scale"]), joint) if moves else None
 
     def likelihood(self, joint: Joint, normalised: bool) -> tuple[Callable[..., Array], bool]:
-        """The log likelihood, and whether it is a GLM's. GLMs skip their link, which keeps the far tails accurate."""
+        """The log likelihood, and whether it is a GLM's.
+
+        A GLM's is computed from the linear predictor, without the inverse link, which keeps the far tails accurate.
+        Unless `normalised` is set, a normal outcome's may leave out the log of its scale.
+        """
         inner, natural = self.inner, None
 
-        def given(density: Callable[..., Array], *atoms: Any) -> Callable[..., Array]:
+        def given(density: Callable[..., Array], *atoms: Atoms) -> Callable[..., Array]:
             parameters = self.part(atoms, joint)
             return lambda hyper, indices, play, outcome: density(*parameters(hyper, indices, play), outcome)
 
@@ -168,8 +178,19 @@ def _binomial(logit: Array, trials: Array | None, successes: Array) -> Array:
     return densities.binomial_logit(logit, 1 if trials is None else trials, successes)
 
 
-def structure_of(joint: Joint, local: Local, split: Split, payoff: bool, **facts: Any) -> Structure:
-    """Gather the parts. `facts` are the fields that depend on the choice of belief."""
+def structure_of(
+    joint: Joint,
+    local: Local,
+    split: Split,
+    *,
+    payoff: bool,
+    log_likelihood: Callable[..., Array],
+    conjugate: BetaPrior | NoisePrior | None,
+    normal_prior: bool,
+    rescaling: bool,
+    recipe: tuple[Callable[..., Structure], tuple[object, ...]],
+) -> Structure:
+    """Assemble the structure. `payoff` says whether the arms have one; the other keywords are its fields."""
     roles, reward = local.roles, split.part(split.reward_atom, joint)
 
     def index(hyper: Hyper, shared: Array, own: Array, play: Play) -> Indices:
@@ -201,5 +222,9 @@ def structure_of(joint: Joint, local: Local, split: Split, payoff: bool, **facts
         and split.reward_indices == 1
         and rises_with(split.tail, split.reward_atom, split.cut[0]),
         monotone=split.reward_indices == 1 and is_monotone(split.tail, split.reward_atom, split.cut[0]),
-        **facts,
+        log_likelihood=log_likelihood,
+        conjugate=conjugate,
+        normal_prior=normal_prior,
+        rescaling=rescaling,
+        recipe=recipe,
     )

@@ -4,7 +4,7 @@ import functools
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,14 +28,27 @@ from bayesbandits.models.analysis.overruns import refuse_overruns
 from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
 from bayesbandits.models.analysis.roles import find_hypers
 from bayesbandits.models.analysis.split import Local, Split, has_normal_prior, localise, structure_of
+from bayesbandits.models.analysis.tracing import ModelFunction, plate_levels
 from bayesbandits.models.base import EDITION, FIRST_EDITION
 from bayesbandits.numerics import in_float64, is_key, named_leaves, threefry_key
 
+# This process's traced models by token, so that unpickling one that is already here does not trace it again.
 _traced_models: weakref.WeakValueDictionary[str, TracedModel] = weakref.WeakValueDictionary()
 
 
+class _Arguments(NamedTuple):
+    """What a `TracedModel` was built from, which is all that a pickle of it holds."""
+
+    function: ModelFunction
+    schema: Schema
+    arms: Arms
+    anchor: str | None
+    edition: int
+    inference: Inference | None
+
+
 class TracedModel:
-    """All that is worked out from a function, for one schema and one number of arms, whatever their labels.
+    """A model's function, traced and analysed for one schema and one number of arms, whatever their labels.
 
     It is the `Density` that an inference method is given.
     """
@@ -46,18 +59,17 @@ class TracedModel:
     @in_float64
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: ModelFunction,
         schema: Schema,
         arms: Arms,
         anchor: str | None = None,
         edition: int = EDITION,
         inference: Inference | None = None,
     ) -> None:
-        """`anchor` makes the priors' unit that of the first outcomes, and names the site that takes their origin."""
-        self._arguments, self._token = (function, schema, arms, anchor, edition, inference), uuid.uuid4().hex
+        """With `anchor`, the first outcomes set the priors' scale, and the location of the site of that name."""
+        self._arguments, self._token = _Arguments(function, schema, arms, anchor, edition, inference), uuid.uuid4().hex
         _traced_models[self._token] = self
         self.joint = joint = _with_unseen_levels(function, schema, arms, edition)
-        self._facts: dict[str, Any] = {"payoff": arms.has_payoff, "recipe": (getattr, (self, "structure"))}
         if inference is not None or not self._try_beta():
             hypers, rescaling = find_hypers(joint)
             self._use(localise(joint, hypers, joint.constrain))
@@ -65,15 +77,15 @@ class TracedModel:
         if inference not in (None, self.inference):
             self.inference, self.method = inference, repr(inference)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str, _Arguments], TracedModel], tuple[str, _Arguments]]:
         # A traced program cannot be pickled, so another process traces the function again, once.
         return _restored, (self._token, self._arguments)
 
     @functools.cached_property
     @in_float64
     def prior(self) -> Belief:
-        """The prior belief, whose table of arms is a stand-in."""
-        belief = self.inference.prior(self, self._arguments[2].table)
+        """The prior belief, on the arms that were traced. `Model.prior` replaces those with its own."""
+        belief = self.inference.prior(self, self._arguments.arms.table)
         if not all(np.isfinite(leaf).all() for leaf in named_leaves(belief).values()):
             raise ValueError(
                 f"the priors of {self.joint.latent} have no finite mode; check that their scales are positive "
@@ -106,14 +118,26 @@ class TracedModel:
         self.reads_position = local.program.reads(inputs.position)
         self.reads_features = local.program.reads(inputs.features)
 
-    def _build(self, normalised: bool, **facts: Any) -> bool:
+    def _build(
+        self, normalised: bool, *, normal_prior: bool, rescaling: bool, conjugate: BetaPrior | NoisePrior | None
+    ) -> bool:
+        """Set `structure`, and return whether the likelihood is a GLM's."""
         likelihood, is_glm = self.split.likelihood(self.joint, normalised)
         self.structure = structure_of(
-            self.joint, self._local, self.split, log_likelihood=likelihood, **facts, **self._facts
+            self.joint,
+            self._local,
+            self.split,
+            payoff=self._arguments.arms.has_payoff,
+            log_likelihood=likelihood,
+            conjugate=conjugate,
+            normal_prior=normal_prior,
+            rescaling=rescaling,
+            recipe=(getattr, (self, "structure")),
         )
         return is_glm
 
     def _try_beta(self) -> bool:
+        """Choose Beta-Bernoulli if each arm's success rate has a Beta prior and is the only unknown."""
         joint, (name, *others) = self.joint, self.joint.latent
         prior, outcome = densities.core(joint.stated.priors[name]), densities.core(joint.stated.outcome)
         shaped = not others and not joint.stated.factors and np.prod(joint.sites[name].shape) == joint.n_arms
@@ -142,6 +166,7 @@ class TracedModel:
         return True
 
     def _use_normal(self, rescaling: bool, anchor: str | None, may_be_exact: bool) -> None:
+        """Choose a method with a normal belief: a conjugate one if the model is linear-Gaussian, or else Laplace."""
         normal_prior, hypers = has_normal_prior(self.joint, self.roles), list(self.roles.hyper)
         linear = may_be_exact and normal_prior and self.split.is_linear_normal
         noise = self._conjugate_noise(anchor) if linear and len(hypers) == 1 and not rescaling else None
@@ -182,7 +207,7 @@ class TracedModel:
         return NoisePrior(float(law.concentration), float(law.rate), power, anchored)
 
 
-def _restored(token: str, arguments: tuple[Any, ...]) -> TracedModel:
+def _restored(token: str, arguments: _Arguments) -> TracedModel:
     traced = _traced_models.get(token)
     if traced is None:
         traced = _traced_models[token] = _keep(TracedModel(*arguments))
@@ -192,21 +217,21 @@ def _restored(token: str, arguments: tuple[Any, ...]) -> TracedModel:
 
 @functools.lru_cache(maxsize=16)
 def _keep(traced: TracedModel) -> TracedModel:
-    """Hold a worker's recent traced_models, and so their compiles, between its tasks."""
+    """Keep a worker's recent traced models alive between its tasks, and with them their compiled code."""
     return traced
 
 
-def _with_unseen_levels(function: Callable[..., Any], schema: Schema, arms: Arms, edition: int) -> Joint:
+def _with_unseen_levels(function: ModelFunction, schema: Schema, arms: Arms, edition: int) -> Joint:
     """The joint with slots for unseen levels, unless the function's meaning would change with its plates' sizes."""
     plain = Joint(function, schema, arms, widen=False, edition=edition)
     if edition > FIRST_EDITION:
         refuse_overruns(plain, arms)
-    columns = {column.name for column in schema.columns if column.levels}
+    columns = plate_levels(schema)
     if not any(plate in columns for site in plain.sites.values() for plate in site.plates.values()):
         return plain
     try:
         wide = Joint(function, schema, arms, widen=True, edition=edition)
-    except ValueError, TypeError:  # It holds an array with an entry for each level.
+    except ValueError, TypeError:  # The function has an array of its own with one entry for each level.
         return plain
 
     @jax.jit

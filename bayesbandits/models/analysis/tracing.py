@@ -5,21 +5,21 @@ import copy
 import inspect
 import threading
 import traceback
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from bayesbandits.beliefs.structure import Play, Values
 from bayesbandits.data import Schema, cells
 from bayesbandits.data.arms import Arms
-from bayesbandits.models.analysis.densities import Range
-from bayesbandits.models.analysis.outcome import as_scalar
+from bayesbandits.data.records import Label
+from bayesbandits.models.analysis.densities import Range, as_scalar
 from bayesbandits.models.analysis.program import Program
 from bayesbandits.models.analysis.recorder import OUTCOME, UNSEEN_SLOTS, Declared, Recorder
 from bayesbandits.models.base import FIRST_EDITION
@@ -29,8 +29,11 @@ NUMPYRO_LOCK = threading.RLock()
 
 REWARD = "expected_reward"
 
+# A user's NumPyro function. It takes (context, arm), and may also name `position`, `n_arms` and `features`.
+type ModelFunction = Callable[..., object]
 
-class TableRow(dict[Any, Any]):
+
+class TableRow(dict[Hashable, Array]):
     """A context from a table: each column's number, by name or by position.
 
     Attributes:
@@ -38,23 +41,23 @@ class TableRow(dict[Any, Any]):
         raw: the whole encoded row.
     """
 
-    empty: dict[Any, Array]
+    empty: dict[Hashable, Array]
     raw: Array
 
-    def __missing__(self, key: Any) -> Any:
+    def __missing__(self, key: Hashable) -> Array:
         if type(key) is int and -len(self) <= key < len(self):
             return list(self.values())[key]
         raise ValueError(f"the model reads the column {key!r}, but the example table has {cells.listed(list(self))}")
 
 
 class Inputs(NamedTuple):
-    """One play, split up so that a program shows which parts it reads."""
+    """One play, split up so that a program shows which parts it reads. Among a program's inputs, it holds atoms."""
 
-    context: Any
-    categories: Any  # a list with each category column's code
-    position: Any
-    number: Any
-    features: Any
+    context: PyTree[Array]
+    categories: list[PyTree[Array]]  # each category column's code
+    position: PyTree[Array]
+    number: PyTree[Array]
+    features: PyTree[Array]
 
     @classmethod
     def of(cls, schema: Schema, play: Play) -> Inputs:
@@ -68,19 +71,21 @@ class Inputs(NamedTuple):
 
 
 class Statements(NamedTuple):
-    """All that the function states."""
+    """All that the function states. As a program's outputs, it holds atoms in place of the arrays."""
 
-    priors: dict[str, Any]
-    factors: dict[str, Any]  # the log densities of `numpyro.factor` and of other observed sites
-    deterministic: dict[str, Any]
-    outcome: Any
-    reward: Any
+    priors: dict[str, dist.Distribution]
+    factors: dict[str, PyTree[Array]]  # the log densities of `numpyro.factor` and of other observed sites
+    deterministic: dict[str, PyTree[Array]]
+    outcome: dist.Distribution
+    reward: PyTree[Array]
     outcome_range: Range
-    weight: Any  # of the outcome in the likelihood, from `handlers.scale` and `handlers.mask`; None without those
-    numbers: dict[int, tuple[Any, Any]]  # by the place of each number column: what `context` and `context.empty` hold
+    # The outcome's weight in the likelihood, from `handlers.scale` and `handlers.mask`; None without those.
+    weight: PyTree[Array] | None
+    # For each number column, by position: its entries of `context` and of `context.empty`.
+    numbers: dict[int, tuple[PyTree[Array], PyTree[Array]]]
 
 
-class Traced(NamedTuple):
+class Trace(NamedTuple):
     """A program from (values of the latent sites, `Inputs`) to `Statements`, and the sites in their order."""
 
     program: Program
@@ -91,9 +96,14 @@ class Traced(NamedTuple):
     ignores_handlers: bool
 
 
-def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool, edition: int) -> Traced:
+def plate_levels(schema: Schema) -> dict[str, tuple[Label | None, ...]]:
+    """The levels of each category column, by the name that a plate over them would have."""
+    return {column.name: column.levels for column in schema.columns if column.levels}
+
+
+def trace(function: ModelFunction, schema: Schema, arms: Arms, widen: bool, edition: int) -> Trace:
     """Trace the function; with `widen`, give plates of categories their slots for unseen levels."""
-    levels = {column.name: len(column.levels) for column in schema.columns if column.levels and column.name != "arm"}
+    levels = {name: len(levels) for name, levels in plate_levels(schema).items() if name != "arm"}
     recorders = []
 
     def run(values: Values, inputs: Inputs) -> Statements:
@@ -102,7 +112,7 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool,
         numbers = {
             at: (context[column.name], context.empty[column.name])
             for at, column in enumerate(schema.columns)
-            if column.levels is None
+            if isinstance(context, TableRow) and column.levels is None
         }
         with NUMPYRO_LOCK, recorder:
             _call(function, context, arms, inputs)
@@ -113,7 +123,7 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool,
 
     inputs = Inputs.example(schema, arms)
     try:
-        # The first run finds the sites' shapes. Its stand-in values hang on an abstract number, so nothing is computed.
+        # The first run finds the sites' shapes. Their values are filled from one tracer, so nothing is computed.
         with jax.disable_jit():
             jax.make_jaxpr(run)({"": 0.0}, inputs)
         sites = recorders[0].sites
@@ -143,7 +153,7 @@ def trace(function: Callable[..., Any], schema: Schema, arms: Arms, widen: bool,
         for axis, plate in site.plates.items()
         if site.shape[axis] - UNSEEN_SLOTS == levels.get(plate)
     }
-    return Traced(
+    return Trace(
         program, sites, frozenset(wide if widen else ()), recorders[0].met_handlers and edition == FIRST_EDITION
     )
 
@@ -160,7 +170,7 @@ def _refused_by_numpyro(error: AssertionError) -> str:
     return f"NumPyro's {name} refuses what the model's function gave it ({str(error) or frame.line}); correct that call"
 
 
-def _context(schema: Schema, inputs: Inputs) -> Any:
+def _context(schema: Schema, inputs: Inputs) -> TableRow | Array | None:
     if not schema.columns:
         return inputs.context if schema.width else None
     numbers, empty, codes = schema.filled(inputs.context), jnp.isnan(inputs.context), iter(inputs.categories)
@@ -177,7 +187,7 @@ def _context(schema: Schema, inputs: Inputs) -> Any:
     return context
 
 
-def _call(function: Callable[..., Any], context: Any, arms: Arms, inputs: Inputs) -> None:
+def _call(function: ModelFunction, context: TableRow | Array | None, arms: Arms, inputs: Inputs) -> None:
     # Annotations may name what is imported only for type checkers.
     signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
     offered = {"position": inputs.position, "n_arms": len(arms), "features": inputs.features}
@@ -196,18 +206,18 @@ def _call(function: Callable[..., Any], context: Any, arms: Arms, inputs: Inputs
     _unseeded(function)(*call.args, **call.kwargs)
 
 
-def _unseeded(function: Any) -> Any:
-    """The function without any `handlers.seed` around it. Nothing is drawn, and that would keep a traced key."""
+def _unseeded(function: ModelFunction) -> ModelFunction:
+    """The function without any `handlers.seed` around it. No key is needed, and the handler would leak a tracer."""
     if not isinstance(function, numpyro.primitives.Messenger):
         return function
     if isinstance(function, numpyro.handlers.seed):
         return _unseeded(function.fn)
-    function = copy.copy(function)
-    function.fn = _unseeded(function.fn)
-    return function
+    handler = copy.copy(function)
+    handler.fn = _unseeded(handler.fn)
+    return handler
 
 
-def _scalar_outcome(law: Any) -> dist.Distribution:
+def _scalar_outcome(law: dist.Distribution | None) -> dist.Distribution:
     if law is None:
         raise ValueError(
             f"the model has no site {OUTCOME!r}; end it with numpyro.sample({OUTCOME!r}, distribution), "
