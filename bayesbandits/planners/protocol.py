@@ -72,7 +72,7 @@ class Planner:
 
     randomised: ClassVar[bool] = True
 
-    def for_model(self, model: BaseModel) -> Planner:
+    def for_model(self, model: "BaseModel") -> Planner:
         """This planner, with any contexts or labels among its settings encoded as the model encodes them."""
         return self
 

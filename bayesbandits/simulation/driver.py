@@ -51,7 +51,7 @@ def simulate[Name: Hashable](
     *,
     record: bool = False,
     progress: bool | None = None,
-    client: Client | None = None,
+    client: "Client | None" = None,
     chunk: int | None = None,
 ) -> xr.Dataset:
     """Play each planner for `runs` independent runs of `rounds` rounds, on the same instances, contexts and noise.

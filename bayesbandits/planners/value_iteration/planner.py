@@ -116,7 +116,7 @@ class ValueIteration(Settings):
         return cls(contexts, transition, **{"discount": 0.99, "covariance": "fixed", **grid, **changes})
 
     @in_float64
-    def solution(self, model: BaseModel, progress: bool = False) -> xr.Dataset:
+    def solution(self, model: "BaseModel", progress: bool = False) -> xr.Dataset:
         """Solve from a model's prior, and describe the result. `Agent.planning()` describes an agent's.
 
         Args:
@@ -130,7 +130,7 @@ class ValueIteration(Settings):
         plan = planner.solve(belief, model.schema.width, progress)
         return planner.describe(plan, planner.start(plan, belief))
 
-    def for_model(self, model: BaseModel) -> Self:
+    def for_model(self, model: "BaseModel") -> Self:
         rows: finite.Listed = ((),)
         if self.contexts is not None:
             try:
