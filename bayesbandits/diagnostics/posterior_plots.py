@@ -14,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 from bayesbandits.diagnostics import outcomes, rewards
 from bayesbandits.diagnostics.labelled import element_names
 from bayesbandits.diagnostics.path import belief_path, pulls_over_time, snapshot
-from bayesbandits.envs.rehearsal import Learner
+from bayesbandits.envs.rehearsal import AgentLike
 from bayesbandits.numerics import in_float64, make_key
 
 _MAX_PANELS = 12
@@ -23,7 +23,7 @@ _MAX_LINES = 10  # as many as Matplotlib has colours
 _MAX_ROWS = 30
 
 
-def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[str] | None = None) -> Figure:
+def posterior_over_time(source: AgentLike | xr.Dataset, var_names: str | Sequence[str] | None = None) -> Figure:
     """Each site's median and 90% interval against the number of outcomes, from an agent or a path.
 
     `var_names` picks sites, or `"expected_reward"`. A panel shows up to six elements, from the best arms if there are
@@ -48,7 +48,7 @@ def posterior_over_time(source: Learner | xr.Dataset, var_names: str | Sequence[
     return figure
 
 
-def expected_rewards(source: Learner | xr.Dataset, context: Any = None, ax: Axes | None = None) -> Axes:
+def expected_rewards(source: AgentLike | xr.Dataset, context: Any = None, ax: Axes | None = None) -> Axes:
     """Each arm's expected reward with its 90% interval, at `context` or averaged over recent contexts."""
     summary = _latest(source, context)
     shown = _leading(summary["expected_reward"].sel(statistic="upper"), _MAX_ROWS)
@@ -60,7 +60,7 @@ def expected_rewards(source: Learner | xr.Dataset, context: Any = None, ax: Axes
     return axes
 
 
-def probability_best(source: Learner | xr.Dataset, context: Any = None, ax: Axes | None = None) -> Axes:
+def probability_best(source: AgentLike | xr.Dataset, context: Any = None, ax: Axes | None = None) -> Axes:
     """Each arm's probability of having the highest expected reward: now for an agent, and over time for a path.
 
     It is at `context`, or else averaged over recent contexts.
@@ -77,13 +77,13 @@ def probability_best(source: Learner | xr.Dataset, context: Any = None, ax: Axes
     return axes
 
 
-def pull_shares(source: Learner | xr.Dataset, ax: Axes | None = None) -> Axes:
+def pull_shares(source: AgentLike | xr.Dataset, ax: Axes | None = None) -> Axes:
     """Each arm's share of all pulls so far, against the number of outcomes."""
     pulls = source["pulls"] if isinstance(source, xr.Dataset) else pulls_over_time(source.model, source.history)
     return _stacked(pulls / pulls.sum("arm").clip(min=1), "share of pulls so far", ax)
 
 
-def _path(source: Learner | xr.Dataset, context: Any) -> xr.Dataset:
+def _path(source: AgentLike | xr.Dataset, context: Any) -> xr.Dataset:
     if not isinstance(source, xr.Dataset):
         return belief_path(source.model, source.history, context=context)
     if "statistic" not in source.dims:
@@ -94,7 +94,7 @@ def _path(source: Learner | xr.Dataset, context: Any) -> xr.Dataset:
 
 
 @in_float64
-def _latest(source: Learner | xr.Dataset, context: Any) -> xr.Dataset:
+def _latest(source: AgentLike | xr.Dataset, context: Any) -> xr.Dataset:
     if isinstance(source, xr.Dataset):
         return _path(source, context).isel(round=-1)
     model, history = source.model, source.history

@@ -20,7 +20,7 @@ from bayesbandits.numerics import in_float64, make_key, threefry_key
 POSTERIOR_DRAWS = 4096
 
 
-class Learner(Protocol):
+class AgentLike(Protocol):
     """What simulations and plots read from an `Agent`."""
 
     @property
@@ -31,8 +31,8 @@ class Learner(Protocol):
     def history(self) -> History: ...
 
 
-def is_learner(candidate: object) -> TypeIs[Learner]:
-    """Whether this is an agent, which the modules above it cannot import."""
+def is_agent(candidate: object) -> TypeIs[AgentLike]:
+    """Whether this is an agent. `Agent` is in a higher layer, so it cannot be imported here."""
     return all(hasattr(type(candidate), part) or hasattr(candidate, part) for part in ("model", "belief", "history"))
 
 
@@ -73,7 +73,7 @@ class Rehearsal(Env):
 
 
 @in_float64
-def from_model(model: Model | Learner, contexts: object = None) -> Rehearsal:
+def from_model(model: Model | AgentLike, contexts: object = None) -> Rehearsal:
     """Draw each run's truth from a model's prior, or from an agent's posterior, and its outcomes from the model.
 
     Args:
@@ -90,7 +90,7 @@ def from_model(model: Model | Learner, contexts: object = None) -> Rehearsal:
         >>> len(bb.envs.from_model(bb.models.bernoulli(10)).arms)
         10
     """
-    agent = model if is_learner(model) else None
+    agent = model if is_agent(model) else None
     source = agent.model if agent else model
     if not isinstance(source, Model):
         raise ValueError(

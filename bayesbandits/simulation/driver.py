@@ -17,7 +17,7 @@ from rich.progress import Progress
 from bayesbandits import step
 from bayesbandits.data.checks import whole_number
 from bayesbandits.envs.protocol import Env
-from bayesbandits.envs.rehearsal import Learner
+from bayesbandits.envs.rehearsal import AgentLike
 from bayesbandits.linalg import CORES
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
@@ -37,7 +37,7 @@ _WIDEST_CHUNK = 64
 _REPLAY_BYTES = 2**27
 _TIMERS = ("seconds", "solve_seconds", "compile_seconds")
 
-Source = BaseModel | Learner | None
+Source = BaseModel | AgentLike | None
 
 
 @in_float64

@@ -10,7 +10,7 @@ from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import cells
 from bayesbandits.data.arms import Arms
 from bayesbandits.envs.protocol import Env
-from bayesbandits.envs.rehearsal import is_learner
+from bayesbandits.envs.rehearsal import is_agent
 from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
@@ -46,7 +46,7 @@ def _entry(name: Hashable, env: Env, pair: Sequence[object]) -> Entry:
     source, planner = env.model if pair[0] is None else pair[0], pair[1]
     if isinstance(source, BaseModel):
         model, belief, history = source, source.prior(), source.history()
-    elif is_learner(source):
+    elif is_agent(source):
         model, belief, history = source.model, source.belief, source.history.copy()
     else:
         raise ValueError(f"the model of {name!r} is {source!r:.80}; pass a bb.Model, one from bb.models, or an agent")
