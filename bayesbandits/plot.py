@@ -1,6 +1,4 @@
-"""Figures. Each function draws on `ax`, or on a new figure, and returns the axes."""
-
-from typing import Any
+"""Figures of simulations, posteriors and policies. A function that takes `ax` draws on it, or on a new figure."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,8 +6,10 @@ import scipy.stats
 import xarray as xr
 from matplotlib.axes import Axes
 
+from bayesbandits.data import checks
 from bayesbandits.diagnostics.posterior_plots import (
     expected_rewards,
+    plain_text,
     posterior_over_time,
     probability_best,
     pull_shares,
@@ -31,9 +31,22 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def regret(result: xr.Dataset, level: float = 0.95, ax: Axes | None = None) -> Axes:
-    """Each planner's mean cumulative regret by round, in a band that is a `level` confidence interval of the mean.
+    """Each planner's mean cumulative regret by round, with a confidence band for the mean.
 
-    `result` comes from `simulate`. A single run has no band.
+    Args:
+        result: What `simulate` returned.
+        level: The confidence level. A single run has no interval.
+        ax: The axes to draw on. By default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> model = bb.models.bernoulli(["red", "blue"])
+        >>> result = bb.simulate(bb.envs.from_model(model), model, bb.Thompson(), rounds=20, runs=2)
+        >>> bb.plot.regret(result).get_ylabel()
+        'cumulative regret'
     """
     curves = _regret_of(result, level)
     count = curves.sizes["round"]
@@ -53,7 +66,23 @@ def regret(result: xr.Dataset, level: float = 0.95, ax: Axes | None = None) -> A
 
 
 def final_regret(result: xr.Dataset, level: float = 0.95, ax: Axes | None = None) -> Axes:
-    """Each planner's mean regret after the last round, best on top, with a `level` confidence interval."""
+    """Each planner's mean regret after the last round, best on top, with a confidence interval.
+
+    Args:
+        result: What `simulate` returned.
+        level: The confidence level. A single run has no interval.
+        ax: The axes to draw on. By default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> model = bb.models.bernoulli(["red", "blue"])
+        >>> result = bb.simulate(bb.envs.from_model(model), model, bb.Thompson(), rounds=20, runs=2)
+        >>> bb.plot.final_regret(result).get_xlabel()
+        'regret after 20 rounds'
+    """
     curves = _regret_of(result, level)
     mean, margin = _mean_and_margin(curves.values[..., -1], level)
     order = np.argsort(-mean, kind="stable")
@@ -68,10 +97,9 @@ def final_regret(result: xr.Dataset, level: float = 0.95, ax: Axes | None = None
     return ax
 
 
-def _regret_of(result: Any, level: float) -> xr.DataArray:
+def _regret_of(result: object, level: float) -> xr.DataArray:
     """The regret over (planner, run, round), even if one planner or one run was selected."""
-    if not 0 < level < 1:
-        raise ValueError(f"level is {level!r}; pass a probability between 0 and 1, such as 0.95")
+    checks.open_probability(level, "level")
     curves = result.get("regret") if isinstance(result, xr.Dataset) else result
     if not isinstance(curves, xr.DataArray) or "round" not in curves.dims or "planner" not in curves.coords:
         raise ValueError("there is no regret by planner and round here; pass the result of bb.simulate")
@@ -80,8 +108,7 @@ def _regret_of(result: Any, level: float) -> xr.DataArray:
 
 
 def _names(curves: xr.DataArray) -> list[str]:
-    # Matplotlib reads what lies between dollar signs as a formula.
-    return [str(name).replace("$", r"\$") for name in curves.planner.values]
+    return [plain_text(name) for name in curves.planner.values]
 
 
 def _mean_and_margin(regrets: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:

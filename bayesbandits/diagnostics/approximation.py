@@ -14,10 +14,11 @@ import xarray as xr
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.beliefs.structure import Values
 from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.labelled import element_names
-from bayesbandits.diagnostics.outcomes import Traced, Values
+from bayesbandits.diagnostics.outcomes import StaticModel
 from bayesbandits.diagnostics.rewards import (
     Contexts,
     affordable_draws,
@@ -35,7 +36,8 @@ MAX_MEAN_SHIFT = 0.25  # in posterior standard deviations
 MAX_SD_ERROR = 0.25
 _BATCHES = 4
 _MOST_ROWS_FOR_ALL_BATCHES = 4000
-# The tail's shape ignores its scale, so k is noise when the ratios are all but equal.
+# k ignores the scale of the ratios, so it is noise when they are nearly equal. It is not used when the effective
+# sample size is above this share of the draws.
 _EVEN_WEIGHTS = 0.9
 _ADVICE = "report from to_arviz(method='nuts'). More rows, tighter priors or fewer parameters bring the belief closer."
 
@@ -58,7 +60,7 @@ def check_approximation(
         return Finding("skipped", "There are no rows to check the belief against.")
     scope = ""
     if not history.complete:
-        # The exact likelihood of older rows is gone. A fit to fewer rows is, as a rule, the harder one to approximate.
+        # Older rows are gone, so check a fit to those that are kept. Fewer rows are usually harder to approximate.
         window, history = history.rows, model.history()
         belief = history.learn(model.prior(), window)
         scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
@@ -66,7 +68,7 @@ def check_approximation(
     values, log_density = posterior_draws(model, belief, history, key, count)
     if log_density is None:
         return Finding("skipped", "This inference method gives no density for its draws, so they cannot be checked.")
-    log_joint = np.asarray(_log_prior(Traced.of(model.given(belief)), outcomes.latent_only(model, values)))
+    log_joint = np.asarray(_log_prior(StaticModel.of(model.given(belief)), outcomes.latent_only(model, values)))
     ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
     weights, k = _importance_weights(ratios)
     if not (k <= MAX_PARETO_K or 1 / np.sum(weights**2) > _EVEN_WEIGHTS * len(weights)):
@@ -128,5 +130,5 @@ def _largest_gaps(sites: xr.Dataset, weights: Float[np.ndarray, " draws"]) -> tu
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _log_prior(traced: Traced, values: Values) -> Float[Array, " draws"]:
-    return jax.vmap(traced.model.log_prior)(values)
+def _log_prior(static: StaticModel, values: Values) -> Float[Array, " draws"]:
+    return jax.vmap(static.model.log_prior)(values)

@@ -1,4 +1,4 @@
-"""`diagnose`: can the approximation and the model be trusted, and has every arm had its chance?"""
+"""`diagnose`: checks of the approximate posterior, of the model's fit, and of each arm's exploration."""
 
 from typing import Protocol, runtime_checkable
 
@@ -20,7 +20,7 @@ from bayesbandits.numerics import in_float64, make_key
 
 _FIGURES = ("pareto_k", "mean_shift", "coverage", "dispersion")
 _FEW_PULLS = 10
-_WORTH_A_LOOK = 0.05  # the chance that the best arm is among the neglected ones
+_WORTH_A_LOOK = 0.05  # warn if the best arm is among the little-explored ones with this probability
 
 
 @runtime_checkable
@@ -44,20 +44,18 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     too_few = Finding("skipped", f"This needs {fit.MIN_ROWS} rows, and there are {len(sample.arm)}.")
     has_contexts = len(rows.arm) > 0 or not model.schema.width
     contexts = rewards.contexts_or_recent(model, None, rows) if has_contexts else np.zeros((1, model.schema.width))
+    drawn, draws = rewards.values_and_rewards(model, belief, history, draw_key, contexts)
     if isinstance(model, Model):
-        drawn = model.posterior_draws(belief, draw_key, rewards.affordable_draws(model), history).values
         values = jax.tree.map(lambda draws: np.asarray(draws)[: fit.DRAWS], drawn)
         findings = {"approximation": check_approximation(model, belief, history, rows, contexts, ratio_key)}
         unchecked = {"calibration": too_few, "dispersion": too_few}
         findings |= fit.check_model(model, values, sample, copy_key) if enough else unchecked
-        draws = rewards.rewards_from_sites(model, drawn, contexts)
     else:
         findings = {"calibration": too_few}
         if not isinstance(belief, Forecaster):
             findings["calibration"] = Finding("skipped", "This belief keeps no forecasts to check.")
         elif enough:
             findings["calibration"] = fit.check_forecasts(model, *belief.forecasts())
-        draws = rewards.rewards_from_belief(model, belief, draw_key, rewards.affordable_draws(model), contexts)
     findings["exploration"] = _check_exploration(model, rows, rewards.chance_of_best(draws), history.complete)
     diagnosis = Diagnosis.of(findings, dict.fromkeys(_FIGURES, np.nan))
     diagnosis.attrs |= {"rows_learned": history.count, "rows_used": len(rows.arm)}

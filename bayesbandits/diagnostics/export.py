@@ -3,17 +3,17 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import xarray as xr
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.beliefs.structure import Values
+from bayesbandits.data import TableLike, checks
 from bayesbandits.diagnostics import nuts, outcomes, rewards
 from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset
-from bayesbandits.diagnostics.outcomes import Values
 from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
@@ -34,7 +34,7 @@ def to_arviz(
     *,
     draws: int = 1000,
     method: str = "belief",
-    context: Any = None,
+    context: TableLike = None,
     groups: str | Sequence[str] | None = None,
     max_rows: int | None = None,
     chains: int = 2,
@@ -44,15 +44,15 @@ def to_arviz(
     """The posterior and its data, as the tree of groups that ArviZ takes.
 
     Args:
-        draws: The number of draws: in all for the belief, whose independent draws are only dealt into chains
-            because ArviZ's summaries want two, and in each chain for NUTS.
+        draws: The number of draws: in each chain for NUTS, and in total for the belief. The belief's draws are
+            independent, and are split into chains only because ArviZ's summaries need two.
         method: `"belief"` draws from the belief. `"nuts"` runs NumPyro's NUTS on the same function and the
             history's rows, and adds `sample_stats`.
         context: Adds each arm's `expected_reward` to the posterior, at one round's context or at each of many.
-            A model without a context has it always, and a neural model has it at recent contexts.
+            Without it, a model that has no context still gets them, and a neural model gets them at recent contexts.
         groups: The groups wanted beside `posterior`, from `prior`, `log_likelihood`, `posterior_predictive`,
             `prior_predictive`, `observed_data` and `constant_data`, or `"all"`. By default all that exist,
-            less the prior's two if they would take more than 80 MB.
+            without the two prior groups if they would take more than 80 MB.
         max_rows: The most rows for the groups that grow with them, sampled from all over the history. By default
             2,000, or every row in memory when `groups` is given. Equally long histories give the same sample.
         chains: The number of chains.
@@ -60,11 +60,9 @@ def to_arviz(
         planning: What the planner has learned, which the agent passes. A learned context kernel joins the
             posterior as `transition`.
     """
-    for name, number in {"draws": draws, "chains": chains, "max_rows": 1 if max_rows is None else max_rows}.items():
-        if not isinstance(number, int | np.integer) or number < 1:
-            raise ValueError(f"{name} is {number!r}; pass a positive whole number")
-    if method not in ("belief", "nuts"):
-        raise ValueError(f"method is {method!r}; pass 'belief' or 'nuts'")
+    draws, chains = checks.whole_number(draws, "draws"), checks.whole_number(chains, "chains")
+    max_rows = None if max_rows is None else checks.whole_number(max_rows, "max_rows")
+    checks.one_of(method, "method", "belief", "nuts")
     limit = max_rows or (DEFAULT_ROWS if groups is None else None)
     export = _Export(model, belief, history, method, draws, chains, limit, seed)
     wanted = export.choose(groups)
@@ -119,7 +117,7 @@ class _Export:
                 wanted.append(name)
         return wanted
 
-    def contexts(self, context: Any) -> rewards.Contexts | None:
+    def contexts(self, context: TableLike) -> rewards.Contexts | None:
         if context is None and self.model.schema.width and isinstance(self.model, Model):
             return None
         return rewards.contexts_or_recent(self.model, context, self.window)
@@ -174,12 +172,12 @@ class _Export:
         """Draws of a Markov kernel whose rows have these Dirichlet parameters."""
         counts = counts.rename(context="from_context")
         gammas = np.random.default_rng(self.seed).gamma(counts.values, size=(self.draws, *counts.shape))
-        draws = self._dealt(gammas / gammas.sum(-1, keepdims=True))
+        draws = self._in_chains(gammas / gammas.sum(-1, keepdims=True))
         return xr.DataArray(draws, counts.coords, ("chain", "draw", *counts.dims))
 
     def sample_stats(self) -> xr.Dataset:
         stats = self._nuts[1]
-        return self._numbered(xr.Dataset({name: (("chain", "draw"), self._dealt(stats[name])) for name in stats}))
+        return self._numbered(xr.Dataset({name: (("chain", "draw"), self._in_chains(stats[name])) for name in stats}))
 
     def prior(self) -> xr.Dataset:
         return self._numbered(self._sites(self._prior_values))
@@ -249,21 +247,21 @@ class _Export:
     def _key(self, purpose: str) -> PRNGKeyArray:
         return jax.random.fold_in(make_key(self.seed), (*GROUPS, "nuts").index(purpose))
 
-    def _dealt(self, draws: Any) -> np.ndarray:
+    def _in_chains(self, draws: ArrayLike) -> np.ndarray:
         return np.asarray(draws).reshape(self.chains, self.draws // self.chains, *np.shape(draws)[1:])
 
     def _numbered(self, dataset: xr.Dataset) -> xr.Dataset:
         return dataset.assign_coords(chain=np.arange(self.chains), draw=np.arange(self.draws // self.chains))
 
     def _sites(self, values: Values) -> xr.Dataset:
-        return site_dataset(self._numpyro_model, jax.tree.map(self._dealt, values), ("chain", "draw"), self.window)
+        return site_dataset(self._numpyro_model, jax.tree.map(self._in_chains, values), ("chain", "draw"), self.window)
 
     def _reward_dataset(self, draws: rewards.RewardDraws) -> xr.Dataset:
         coords = {"context": np.arange(draws.shape[1]), "arm": arm_coordinate(self.model)}
-        dataset = xr.Dataset({"expected_reward": (("chain", "draw", *coords), self._dealt(draws))}, coords)
+        dataset = xr.Dataset({"expected_reward": (("chain", "draw", *coords), self._in_chains(draws))}, coords)
         return dataset.squeeze("context", drop=True) if draws.shape[1] == 1 else dataset
 
     def _pointwise(self, measure: outcomes.Measure, values: Values, group: str) -> xr.Dataset:
         measured = outcomes.over_rows(measure, self._numpyro_model, values, self.rows, self._key(group))
-        variable = (("chain", "draw", "row"), self._dealt(measured))
+        variable = (("chain", "draw", "row"), self._in_chains(measured))
         return self._numbered(xr.Dataset({"y": variable}, {"row": self.row_numbers}))

@@ -8,10 +8,10 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
 from bayesbandits.beliefs.protocol import Moments
+from bayesbandits.beliefs.structure import Values
 from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.labelled import arm_coordinate
-from bayesbandits.diagnostics.outcomes import Values
 from bayesbandits.diagnostics.rewards import count_parameters, pulled_arms
 from bayesbandits.diagnostics.verdict import Finding
 from bayesbandits.models.base import BaseModel
@@ -23,7 +23,7 @@ MAX_ROWS = 20_000
 _REPLICATED_ROWS = 2000
 _FALSE_ALARMS = 0.001  # the chance that a right model is flagged for bias in any group at all
 _MAX_DISPERSION = 1.5
-_MAX_DISPERSION_BY_OUTLIERS = 3.0  # looser, since so few rows measure it roughly
+_MAX_DISPERSION_BY_OUTLIERS = 3.0  # looser, since a few outliers give only a rough estimate
 _MIN_DISPERSION = 0.5
 _MAX_COLUMNS = 100
 
@@ -50,14 +50,14 @@ def check_model(model: Model, values: Values, rows: Rows, key: PRNGKeyArray) -> 
     forecasts = _Forecasts(rows, means.mean(0), variances.mean(0) + means.var(0))
     some = outcomes.spread_positions(len(rows.arm), _REPLICATED_ROWS)
     sample = rows.take(some)
-    copies = outcomes.over_rows(outcomes.replicate, model, values, sample, key).astype(float)
-    if _is_binary(sample.outcome) and _is_binary(copies):
+    replicates = outcomes.over_rows(outcomes.replicate, model, values, sample, key).astype(float)
+    if _is_binary(sample.outcome) and _is_binary(replicates):
         return {"calibration": _calibration(model, forecasts, None), "dispersion": _BINARY}
-    # The randomised rank of an outcome among its copies is uniform under the model, for counts too.
-    below, tied = np.sum(copies < sample.outcome, 0), np.sum(copies == sample.outcome, 0)
-    ranks = (below + np.random.default_rng(0).random(len(some)) * (tied + 1)) / (len(copies) + 1)
+    # The randomised rank of an outcome among its replicates is uniform under the model, for counts too.
+    below, tied = np.sum(replicates < sample.outcome, 0), np.sum(replicates == sample.outcome, 0)
+    ranks = (below + np.random.default_rng(0).random(len(some)) * (tied + 1)) / (len(replicates) + 1)
     shape = _shape(ranks, sample.weight, in_sample_slack=count_parameters(model) / len(rows.arm))
-    dispersion = _dispersion(sample, copies, means[:, some], variances[:, some])
+    dispersion = _dispersion(sample, replicates, means[:, some], variances[:, some])
     return {"calibration": _calibration(model, forecasts, shape), "dispersion": dispersion}
 
 
@@ -79,7 +79,7 @@ def _is_binary(outcome: np.ndarray) -> bool:
 
 
 def _calibration(model: BaseModel, forecasts: _Forecasts, shape: Finding | None) -> Finding:
-    """Bias comes first, since it also distorts the shape."""
+    """Report a bias in preference to a wrong shape, since a bias also distorts the shape."""
     figures = shape.figures if shape else {}
     bias = _worst_bias(model, forecasts) if np.isfinite(forecasts.mean).all() else None
     if bias:
@@ -103,7 +103,7 @@ def _worst_bias(model: BaseModel, forecasts: _Forecasts) -> Finding | None:
             for part in (np.ones_like(mean), rows.outcome, mean, variance, residual**2)
         )
         gap = np.abs(seen - predicted)
-        # With enough rows any model is provably off; speak up only about a fifth of an sd or a tenth of the mean.
+        # With enough rows any bias is significant, so report only one above a fifth of an sd or a tenth of the mean.
         matters = (gap > 0.2 * np.sqrt(observed * count)) | (gap > 0.1 * np.abs(predicted))
         z = matters * gap / np.sqrt(np.maximum(np.maximum(stated, observed), np.finfo(float).tiny))
         if z.max() > highest:
@@ -170,24 +170,24 @@ def _shape(ranks: PerRow, weight: PerRow, in_sample_slack: float) -> Finding:
     )
 
 
-def _dispersion(rows: Rows, copies: np.ndarray, means: np.ndarray, variances: np.ndarray) -> Finding:
-    """The mean squared Pearson residual of the outcomes, against that of each draw's own copies of them."""
+def _dispersion(rows: Rows, replicates: np.ndarray, means: np.ndarray, variances: np.ndarray) -> Finding:
+    """The mean squared Pearson residual of the outcomes, against that of each draw's replicates."""
     if not (np.isfinite(means).all() and np.isfinite(variances).all() and (variances > 0).all()):
         return Finding("skipped", "The outcome's distribution has no finite, positive variance to compare with.")
-    squares = np.stack([(y - means) ** 2 / variances for y in (rows.outcome, copies)])
-    observed, copied = np.average(squares, -1, rows.weight)
-    # Copies of heavy-tailed outcomes usually fall short of their variance, and rare events may not occur at all.
-    ratio = float(np.median(observed) / np.clip(np.median(copied), 0.5, 1.0))
+    squares = np.stack([(y - means) ** 2 / variances for y in (rows.outcome, replicates)])
+    observed, replicated = np.average(squares, -1, rows.weight)
+    # Replicates of heavy-tailed outcomes usually fall short of their variance, and rare events may not occur at all.
+    ratio = float(np.median(observed) / np.clip(np.median(replicated), 0.5, 1.0))
     figures, varies = {"dispersion": ratio}, f"vary {_figure(ratio)} times as much as the model allows"
-    if ratio < _MIN_DISPERSION and np.mean(copied <= observed) < 0.01:
+    if ratio < _MIN_DISPERSION and np.mean(replicated <= observed) < 0.01:
         advice = "the agent explores longer than it needs to. Lower the noise, or let the model learn it."
         return Finding("warning", f"The outcomes are underdispersed: they {varies}.", advice, figures)
-    if ratio <= _MAX_DISPERSION or np.mean(copied >= observed) >= 0.01:
+    if ratio <= _MAX_DISPERSION or np.mean(replicated >= observed) >= 0.01:
         return Finding("ok", f"The outcomes' variance is {ratio:.2f} times the model's.", "", figures)
     capped = np.minimum(squares, np.quantile(squares, 0.99, -1, keepdims=True))
-    bulk, copied_bulk = np.median(np.average(capped, -1, rows.weight), -1)
-    if bulk > _MAX_DISPERSION * copied_bulk:
-        advice = f"the belief is too sure of itself. Use {_wider(copies, means, variances)}, or add context."
+    bulk, replicated_bulk = np.median(np.average(capped, -1, rows.weight), -1)
+    if bulk > _MAX_DISPERSION * replicated_bulk:
+        advice = f"the belief is too sure of itself. Use {_wider(replicates, means, variances)}, or add context."
         return Finding("warning", f"The outcomes are overdispersed: they {varies}.", advice, figures)
     finding = f"The spread fits 99% of the rows, but with the outliers the outcomes {varies}."
     if ratio <= _MAX_DISPERSION_BY_OUTLIERS:
@@ -196,9 +196,9 @@ def _dispersion(rows: Rows, copies: np.ndarray, means: np.ndarray, variances: np
     return Finding("warning", finding, advice, figures)
 
 
-def _wider(copies: np.ndarray, means: np.ndarray, variances: np.ndarray) -> str:
-    """The usual next outcome, judged from what this one does."""
-    if np.any(copies % 1):
+def _wider(replicates: np.ndarray, means: np.ndarray, variances: np.ndarray) -> str:
+    """The usual wider alternative to the outcome's distribution, whose family is guessed from its draws."""
+    if np.any(replicates % 1):
         return "a larger or learned noise"
     if np.allclose(means, variances):
         return "a negative binomial outcome (dist.NegativeBinomial2)"

@@ -1,13 +1,13 @@
 """Arrays of draws and rows as xarray, with the model's site names, the arms' labels and the table's columns."""
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 import xarray as xr
+from jaxtyping import ArrayLike
 
-from bayesbandits.data.records import Rows
+from bayesbandits.data.records import Label, Rows
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 
@@ -17,20 +17,20 @@ def arm_coordinate(model: BaseModel) -> np.ndarray:
     return coordinate(model.arms.live.labels)
 
 
-def coordinate(labels: Iterable[Any], missing: str = "(empty)") -> np.ndarray:
+def coordinate(labels: Iterable[Label | None]) -> np.ndarray:
     """Labels as an array of one type, which netCDF can store: text, unless all of them are numbers."""
-    return np.array([missing if label is None else label for label in labels])
+    return np.array(["(empty)" if label is None else label for label in labels])
 
 
-def variable_name(name: Any) -> str:
+def variable_name(name: Hashable) -> str:
     """A name that netCDF and `xarray.DataTree` accept: they read a slash as a path."""
     return str(name).replace("/", "_")
 
 
 def site_dataset(
-    model: Model, values: Mapping[str, Any], leading: tuple[str, ...], rows: Rows | None = None
+    model: Model, values: Mapping[str, ArrayLike], leading: tuple[str, ...], rows: Rows | None = None
 ) -> xr.Dataset:
-    """Each site's array, whose first axes are named by `leading`, less spare arms and sites that `rows` leave idle."""
+    """The sites' arrays, with their first axes named by `leading`. Spare arms and `idle_sites` are left out."""
     variables, coords, idle = {}, {}, [] if rows is None else model.idle_sites(rows)
     for name, site in model.sites.items():
         if name in idle:
@@ -46,7 +46,7 @@ def site_dataset(
     dataset = xr.Dataset(variables, coords)
     if "arm" in dataset.dims:
         live = model.arms.live.positions
-        # A slice spares a copy of what may be hundreds of megabytes.
+        # A slice avoids a copy of what may be hundreds of megabytes.
         dataset = dataset.isel(arm=slice(len(live)) if live[-1] < len(live) else live)
         dataset = dataset.assign_coords(arm=arm_coordinate(model))
     return dataset
@@ -60,6 +60,12 @@ def element_names(site: xr.DataArray) -> list[str]:
     return [f"{site.name}[{', '.join(map(str, label))}]" for label in labels]
 
 
+def _labels_by_position(model: BaseModel) -> np.ndarray:
+    live = model.arms.live
+    # A spare position has the index -1, and so takes the last of these labels.
+    return coordinate(live.labels if live.mask.all() else [*live.labels, "(retired)"])[model.arms.live_index]
+
+
 def row_dataset(model: BaseModel, rows: Rows) -> xr.Dataset:
     """What was known before each outcome: the context, the arm, and the weight that the row has now."""
     if model.schema.columns:
@@ -67,7 +73,7 @@ def row_dataset(model: BaseModel, rows: Rows) -> xr.Dataset:
         variables = {variable_name(name): xr.Variable("row", coordinate(cells)) for name, cells in decoded.items()}
     else:
         variables = {"context": xr.Variable(("row", "column"), rows.context)} if model.schema.width else {}
-    played = rows.value if model.arms.numeric else coordinate(model.arms.labels, "(retired)")[rows.arm]
+    played = rows.value if model.arms.numeric else _labels_by_position(model)[rows.arm]
     ours = {"arm": xr.Variable("row", played), "row_weight": xr.Variable("row", rows.weight)}
     taken = {"row", *ours}
     return xr.Dataset({f"context_{name}" if name in taken else name: cells for name, cells in variables.items()} | ours)

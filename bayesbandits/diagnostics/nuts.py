@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Normal
 from numpyro.infer import NUTS
+from numpyro.infer.hmc import HMCState
 from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import constrain_fn, potential_energy, unconstrain_fn
 
+from bayesbandits.beliefs.structure import Values
 from bayesbandits.data.records import ArmTable, Rows
-from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only
+from bayesbandits.diagnostics.outcomes import StaticModel, latent_only
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.tracing import NUMPYRO_LOCK
 from bayesbandits.models.model import Model
@@ -37,11 +38,11 @@ def run_nuts(
     """Draws of the latent sites and the sampler's statistics, chain after chain on one leading axis.
 
     `guide` holds draws from an approximate posterior. The sampler runs on z, where the unconstrained parameters
-    are mean + L z with the guide's mean and Cholesky factor. That leaves the target as it is, and spares the long
+    are mean + L z with the guide's mean and Cholesky factor. That leaves the target as it is, and avoids the long
     trajectories that unscaled, correlated columns would need. Each chain starts at one of the guide's draws.
     """
-    traced, guide = Traced.of(model), latent_only(model, guide)
-    centred, flat = jax.tree.map(np.asarray, _unconstrained(traced, guide))
+    static, guide = StaticModel.of(model), latent_only(model, guide)
+    centred, flat = jax.tree.map(np.asarray, _unconstrained(static, guide))
     flat = flat[np.isfinite(flat).all(1)]
     mean, scale = flat.mean(0), _cholesky(flat)
     starts = np.linalg.solve(scale, (flat[np.arange(chains) % len(flat)] - mean).T).T
@@ -49,8 +50,8 @@ def run_nuts(
     example = jax.tree.map(lambda site: site[0], guide)
     acceptance = _ACCEPTANCE_IN_A_FUNNEL if any((c < 0.95).any() for c in centred.values()) else _ACCEPTANCE
     fixed = example, centred, acceptance, mean, scale, rows, model.arms.table
-    # One after another: threads that are all inside batched LAPACK calls deadlock in jaxlib.
-    runs = [_chain(traced, draws, *fixed, start, key) for start, key in zip(starts, keys, strict=True)]
+    # The chains run in turn, because jaxlib deadlocks when all of its threads are inside batched LAPACK calls.
+    runs = [_chain(static, draws, *fixed, start, key) for start, key in zip(starts, keys, strict=True)]
     values, stats = jax.tree.map(lambda *parts: np.concatenate(parts), *runs)
     if stats["diverging"].any():
         warnings.warn(
@@ -76,14 +77,14 @@ def _group_effects(model: Model, values: Values) -> dict[str, tuple[Array, Array
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _unconstrained(traced: Traced, guide: Values) -> tuple[Values, Float[Array, "draws parameters"]]:
+def _unconstrained(static: StaticModel, guide: Values) -> tuple[Values, Float[Array, "draws parameters"]]:
     """How centred each normal site should be, from 0 to 1, and the guide's draws in the sampler's coordinates.
 
-    A group effect that the data pin down samples best as written, and one that follows its prior samples best as
-    mean + spread * z. The share of its prior variance that the data remove says which it is.
+    A group effect that the data determine samples best in the centred form. One that stays near its prior samples best
+    non-centred, as mean + spread * z. Its centring is set to the share of its prior variance that the data remove.
     """
     with NUMPYRO_LOCK:
-        priors = jax.vmap(functools.partial(_group_effects, traced.model))(guide)
+        priors = jax.vmap(functools.partial(_group_effects, static.model))(guide)
         centred, moved = {}, dict(guide)
         for name, parts in priors.items():
             loc, scale = (
@@ -92,7 +93,7 @@ def _unconstrained(traced: Traced, guide: Values) -> tuple[Values, Float[Array, 
             share = jnp.clip(1 - guide[name].var(0) / jnp.mean(scale**2, 0), 0, 1)
             centred[name] = jnp.where(jnp.ptp(scale, 0) > 0, share, 1)
             moved[name] = centred[name] * loc + (guide[name] - loc) * scale ** (centred[name] - 1)
-        prior = _recentred(traced.model, centred)
+        prior = _recentred(static.model, centred)
         return centred, jax.vmap(lambda draw: ravel_pytree(unconstrain_fn(prior, (), {}, _renamed(draw, centred)))[0])(
             moved
         )
@@ -108,7 +109,7 @@ def _renamed(values: Values, centred: Values) -> Values:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _chain(
-    traced: Traced,
+    static: StaticModel,
     draws: int,
     example: Values,
     centred: Values,
@@ -120,7 +121,7 @@ def _chain(
     start: Array,
     key: PRNGKeyArray,
 ) -> tuple[Values, dict[str, Array]]:
-    model, prior = traced.model, _recentred(traced.model, centred)
+    model, prior = static.model, _recentred(static.model, centred)
 
     def joint() -> None:
         values = prior()
@@ -132,7 +133,7 @@ def _chain(
             terms = jax.vmap(row_term)(rows)
         numpyro.factor("log_likelihood_of_rows", jnp.sum(rows.weight * terms))
 
-    def transition(state: Any, _: None) -> tuple[Any, tuple[Array, dict[str, Array]]]:
+    def transition(state: HMCState, _: None) -> tuple[HMCState, tuple[Array, dict[str, Array]]]:
         state = kernel.sample(state, (), {})
         return state, (state.z, _statistics(state))
 
@@ -150,7 +151,7 @@ def _chain(
     return {name: sites[name] for name in example}, stats
 
 
-def _statistics(state: Any) -> dict[str, Array]:
+def _statistics(state: HMCState) -> dict[str, Array]:
     """The state's fields, under ArviZ's names."""
     return {
         "diverging": state.diverging,

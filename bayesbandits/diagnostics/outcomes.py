@@ -10,14 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution
 
-from bayesbandits.beliefs.structure import Values
+from bayesbandits.beliefs.structure import Values, outcome_moments
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference.protocol import Density
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import make_key, padded_size, threefry_key
 
-# Each site's draws, stacked on a leading axis.
 # What to compute from one row's outcome distribution, its observed outcome and a key.
 Measure = Callable[[Distribution, Array, PRNGKeyArray], Array]
 
@@ -25,14 +24,14 @@ _CHUNK = 2048
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
-    """A model as a static argument of `jit`. Models that differ only in their arms' labels share a compile."""
+class StaticModel:
+    """A model as a static argument of `jit`. Models that differ only in their arms' labels share compiled code."""
 
     density: Density
     model: Model = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, model: Model) -> Traced:
+    def of(cls, model: Model) -> StaticModel:
         return cls(model.density, model)
 
 
@@ -48,10 +47,7 @@ def replicate(distribution: Distribution, outcome: Array, key: PRNGKeyArray) -> 
 
 def mean_and_variance(distribution: Distribution, outcome: Array, key: PRNGKeyArray) -> Array:
     """The outcome's two moments; NaN for a distribution that does not state them."""
-    try:
-        return jnp.stack([distribution.mean, distribution.variance])
-    except NotImplementedError:
-        return jnp.full(2, jnp.nan)
+    return jnp.stack(outcome_moments(distribution))
 
 
 def over_rows(
@@ -83,13 +79,13 @@ def latent_only(model: Model, values: Values) -> Values:
 
 
 def counted_rows(rows: Rows) -> Rows:
-    """The rows that still count for something, as NumPy arrays."""
+    """The rows whose weight is above zero, as NumPy arrays."""
     rows = Rows._make(np.asarray(part) for part in rows)
     return rows.take(rows.weight > 0)
 
 
 def weighted_rows(model: BaseModel, rows: Rows) -> Rows:
-    """Those rows with the weights that they have in the model's likelihood. A belief would apply these again."""
+    """`counted_rows`, with the model's own weights applied. Do not learn from these: that applies them twice."""
     return counted_rows(rows._replace(weight=model.weights(rows)))
 
 
@@ -127,14 +123,16 @@ def _in_chunks(
     for start in range(0, count, size):
         part = rows.take(slice(start, start + size))
         chunk_key = threefry_key(jax.random.fold_in(key, start))
-        measured = _measured(measure, Traced.of(model), latent, part.padded(size), model.arms.table, chunk_key)
+        measured = _measured(measure, StaticModel.of(model), latent, part.padded(size), model.arms.table, chunk_key)
         yield part, np.asarray(measured)[:, : len(part.arm)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _measured(measure: Measure, traced: Traced, values: Values, rows: Rows, arms: ArmTable, key: PRNGKeyArray) -> Array:
+def _measured(
+    measure: Measure, static: StaticModel, values: Values, rows: Rows, arms: ArmTable, key: PRNGKeyArray
+) -> Array:
     def one_row(draw: Values, row: Rows, key: PRNGKeyArray) -> Array:
-        distribution, _ = traced.model.outcome(draw, row.context, row.arm, row.value, arms)
+        distribution, _ = static.model.outcome(draw, row.context, row.arm, row.value, arms)
         return measure(distribution, row.outcome, key)
 
     def one_draw(draw: Values, key: PRNGKeyArray) -> Array:

@@ -1,19 +1,18 @@
 """The belief's path over time, found by replaying a history."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from jaxtyping import PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import TableLike, checks
 from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes, rewards
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
-from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
 
 STATISTICS = ("mean", "sd", "lower", "median", "upper")
@@ -23,9 +22,9 @@ _QUANTILES = (0.05, 0.5, 0.95)
 
 @in_float64
 def belief_path(
-    model: BaseModel, history: History, *, context: Any = None, points: int = 40, seed: int = 0
+    model: BaseModel, history: History, *, context: TableLike = None, points: int = 40, seed: int = 0
 ) -> xr.Dataset:
-    """What was believed after each of up to `points` numbers of outcomes, closer together at the start.
+    """The posterior at up to `points` points in the history, which lie closer together at its start.
 
     Each site and `expected_reward` run over `round` and `statistic`: `mean`, `sd`, `median`, and the 90% interval
     from `lower` to `upper`. `probability_best` and the running count of `pulls` run over `round` and `arm`. Rewards
@@ -44,22 +43,38 @@ def simulated_path(
     *,
     planner: str | None = None,
     run: int = 0,
-    context: Any = None,
+    context: TableLike = None,
     points: int = 40,
     seed: int = 0,
 ) -> xr.Dataset:
     """The belief's path in one run of `simulate(..., record=True)`, laid out as `Agent.path` is.
 
-    `model` is the one that `planner` played on, and `planner` may be left out if there was only one.
+    Args:
+        result: What `simulate` returned.
+        model: The model that `planner` used.
+        planner: The planner's name in the result. It may be left out if there was only one.
+        run: Which run to replay, counted from 0.
+        context: The context at which rewards are given. By default they are averaged over recent contexts.
+        points: The most rounds at which to summarise the posterior. They lie closer together at the start.
+        seed: The seed of the posterior draws behind the summaries.
+
+    Returns:
+        Each site and `expected_reward` by `round` and `statistic` (`mean`, `sd`, `median`, and the 90% interval from
+        `lower` to `upper`), and `probability_best` and the running count of `pulls` by `round` and `arm`.
+
+    Example:
+        >>> import bayesbandits as bb
+        >>> model = bb.models.bernoulli(["red", "blue"])
+        >>> result = bb.simulate(bb.envs.from_model(model), model, bb.Thompson(), rounds=20, runs=2, record=True)
+        >>> path = bb.simulated_path(result, model, points=2)
+        >>> path["pulls"].sum("arm").values.tolist()
+        [5, 20]
     """
     if "outcome" not in result:
         raise ValueError("this result holds no decisions; call simulate with record=True")
     names = result["planner"].values.tolist()
-    if planner not in names and (planner is not None or len(names) > 1):
-        raise ValueError(f"planner is {planner!r}; pass one of {', '.join(map(repr, names))}")
-    if not 0 <= run < result.sizes["run"]:
-        raise ValueError(f"run is {run}; pass a number from 0 to {result.sizes['run'] - 1}")
-    played = result.sel(planner=names[0] if planner is None else planner).isel(run=run)
+    planner = names[0] if planner is None and len(names) == 1 else checks.one_of(planner, "planner", *names)
+    played = result.sel(planner=planner).isel(run=checks.whole_number(run, "run", 0, result.sizes["run"] - 1))
     arm = played["position"].values.astype(int)
     contexts = played["context"].values[:, : model.schema.width] if model.schema.width else np.empty((len(arm), 0))
     rows = Rows.of(contexts, arm, model.arms.table.value[arm], played["outcome"].values)
@@ -77,12 +92,7 @@ def snapshot(
     model: BaseModel, belief: Belief, history: History, contexts: rewards.Contexts, key: PRNGKeyArray
 ) -> xr.Dataset:
     """The statistics of each site and each arm's expected reward, and each arm's probability of being best."""
-    count = rewards.affordable_draws(model)
-    if isinstance(model, Model):
-        values = model.posterior_draws(belief, key, count, history).values
-        draws = rewards.rewards_from_sites(model, values, contexts)
-    else:
-        values, draws = {}, rewards.rewards_from_belief(model, belief, key, count, contexts)
+    values, draws = rewards.values_and_rewards(model, belief, history, key, contexts)
     sites = rewards.sites_and_rewards(model, values, draws)
     sites = sites.rename({name: f"{name}_" for name in _RESERVED if name in sites})
     summary = xr.Dataset(
@@ -98,7 +108,7 @@ def _statistics(draws: np.ndarray) -> np.ndarray:
 
 
 def _replay(
-    model: BaseModel, belief: Belief, rows: Rows, earlier: int, context: Any, points: int, seed: int
+    model: BaseModel, belief: Belief, rows: Rows, earlier: int, context: TableLike, points: int, seed: int
 ) -> xr.Dataset:
     pulls = _running_pulls(model, rows, points)
     contexts, ends = rewards.contexts_or_recent(model, context, rows), pulls["round"].values
@@ -111,8 +121,7 @@ def _replay(
 
 
 def _running_pulls(model: BaseModel, rows: Rows, points: int) -> xr.DataArray:
-    if not isinstance(points, int | np.integer) or points < 1:
-        raise ValueError(f"points is {points!r}; pass a positive whole number")
+    points = checks.whole_number(points, "points")
     if not len(rows.arm):
         raise ValueError("there is no path yet; observe some outcomes first")
     ends = np.unique(np.ceil(len(rows.arm) * (np.arange(1, points + 1) / points) ** 2).astype(int))

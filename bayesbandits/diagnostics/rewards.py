@@ -3,18 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.beliefs.structure import Values
+from bayesbandits.data import TableLike
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.diagnostics.labelled import arm_coordinate, site_dataset
-from bayesbandits.diagnostics.outcomes import Traced, Values, latent_only, spread_positions
+from bayesbandits.diagnostics.outcomes import StaticModel, latent_only, spread_positions
 from bayesbandits.inference.history import History
 from bayesbandits.inference.protocol import Draws
 from bayesbandits.models.base import BaseModel
@@ -23,14 +25,14 @@ from bayesbandits.models.model import Model
 Contexts = Float[np.ndarray, "contexts *arms width"]
 RewardDraws = Float[np.ndarray, "draws contexts live_arms"]
 
-# Everything draws this many at a time, so that one compile of the belief's sampler serves it all.
+# Draws are made in batches of this size, so that the belief's sampler is compiled only once.
 DRAWS = 1000
 _TYPICAL_CONTEXTS = 32
 _RECENT_ROWS = 2000
 _NUMBERS_IN_MEMORY = 10_000_000
 
 
-def encode_contexts(model: BaseModel, context: Any) -> Contexts:
+def encode_contexts(model: BaseModel, context: TableLike) -> Contexts:
     """One round's context in any form that `choose` takes, or else many rounds' contexts."""
     if model.schema.is_many(context, model.arms.live):
         return model.schema.encode_many(context, model.arms.live)
@@ -43,7 +45,7 @@ def encode_contexts(model: BaseModel, context: Any) -> Contexts:
             raise error from None
 
 
-def contexts_or_recent(model: BaseModel, context: Any, rows: Rows) -> Contexts:
+def contexts_or_recent(model: BaseModel, context: TableLike, rows: Rows) -> Contexts:
     """The given contexts, or by default a sample of the recent ones."""
     if context is not None or not model.schema.width or not len(rows.arm):
         return encode_contexts(model, context)
@@ -82,13 +84,24 @@ def posterior_draws(model: Model, belief: Belief, history: History, key: PRNGKey
 
 def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
     """The expected rewards that these draws of the sites imply."""
-    draws = _from_sites(Traced.of(model), latent_only(model, values), contexts, model.arms.table)
+    draws = _from_sites(StaticModel.of(model), latent_only(model, values), contexts, model.arms.table)
     return np.asarray(draws)[..., model.arms.live.positions]
 
 
 def rewards_from_belief(model: BaseModel, belief: Belief, key: PRNGKeyArray, n: int, contexts: Contexts) -> RewardDraws:
     """Draws through the `Belief` protocol alone, which serves a model without sites."""
     return np.asarray(_from_belief(belief, jax.random.split(key, n), contexts))[..., model.arms.live.positions]
+
+
+def values_and_rewards(
+    model: BaseModel, belief: Belief, history: History, key: PRNGKeyArray, contexts: Contexts
+) -> tuple[Values, RewardDraws]:
+    """One batch of posterior draws: of the sites, if the model has any, and of the expected rewards."""
+    count = affordable_draws(model)
+    if not isinstance(model, Model):
+        return {}, rewards_from_belief(model, belief, key, count, contexts)
+    values = model.posterior_draws(belief, key, count, history).values
+    return values, rewards_from_sites(model, values, contexts)
 
 
 def sites_and_rewards(model: BaseModel, values: Values, draws: RewardDraws) -> xr.Dataset:
@@ -103,34 +116,30 @@ def chance_of_best(draws: RewardDraws) -> Float[np.ndarray, " live_arms"]:
     return np.mean(best / np.maximum(best.sum(-1, keepdims=True), 1), axis=(0, 1))
 
 
-def pulled_arms(model: BaseModel, rows: Rows) -> Float[np.ndarray, " rows"]:
+def pulled_arms(model: BaseModel, rows: Rows) -> Int[np.ndarray, " rows"]:
     """Each row's index among the live arms, or -1 for a retired arm.
 
     A logged number that is not on the list counts for the nearest arm, if it lies within half the usual gap.
     """
-    live = model.arms.live.positions
+    arms = model.arms
     if not model.any_number:
-        index = np.full(len(model.arms), -1)
-        index[live] = np.arange(len(live))
-        return index[rows.arm]
-    order = np.argsort(model.arms.table.value[live])
-    numbers = model.arms.table.value[live[order]]
-    nearest = np.searchsorted((numbers[1:] + numbers[:-1]) / 2, rows.value)
+        return arms.live_index[rows.arm]
+    numbers, nearest = np.sort(arms.table.value[arms.live.positions]), arms.nearest(rows.value)
     reach = np.median(np.diff(numbers)) / 2 if len(numbers) > 1 else 0.0
-    return np.where(np.abs(rows.value - numbers[nearest]) <= reach, order[nearest], -1)
+    return np.where(np.abs(rows.value - arms.table.value[nearest]) <= reach, arms.live_index[nearest], -1)
 
 
-def count_pulls(model: BaseModel, rows: Rows) -> Float[np.ndarray, " live_arms"]:
+def count_pulls(model: BaseModel, rows: Rows) -> Int[np.ndarray, " live_arms"]:
     """How many of the observations each live arm has."""
     pulls = np.bincount(pulled_arms(model, rows) + 1, rows.count, len(model.arms.live.labels) + 1)[1:]
     return pulls.round().astype(int)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _from_sites(traced: Traced, values: Values, contexts: Array, arms: ArmTable) -> Array:
+def _from_sites(static: StaticModel, values: Values, contexts: Array, arms: ArmTable) -> Array:
     def all_arms(draw: Values, context: Array) -> Array:
         def one_arm(context: Array, position: Array) -> Array:
-            return traced.model.outcome(draw, context, position, arms.value[position], arms, fresh=True)[1]
+            return static.model.outcome(draw, context, position, arms.value[position], arms, fresh=True)[1]
 
         return jax.vmap(one_arm, (0 if context.ndim == 2 else None, 0))(context, jnp.arange(len(arms.value)))
 

@@ -3,7 +3,7 @@
 import html
 import textwrap
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -15,7 +15,7 @@ class Finding(NamedTuple):
     status: Literal["ok", "warning", "skipped"]
     finding: str
     advice: str = ""
-    figures: Mapping[str, Any] = {}
+    figures: Mapping[str, float | xr.DataArray] = {}
 
 
 class Diagnosis(xr.Dataset):
@@ -28,9 +28,9 @@ class Diagnosis(xr.Dataset):
     __slots__ = ()
 
     @classmethod
-    def of(cls, findings: Mapping[str, Finding], figures: Mapping[str, Any]) -> Diagnosis:
+    def of(cls, findings: Mapping[str, Finding], figures: Mapping[str, float | xr.DataArray]) -> Diagnosis:
         """Gather the findings; their figures replace those in `figures`."""
-        variables: dict[str, Any] = {"ok": all(found.status != "warning" for found in findings.values())}
+        variables: dict[str, object] = {"ok": all(found.status != "warning" for found in findings.values())}
         for field in ("status", "finding", "advice"):
             variables[field] = ("check", [getattr(found, field) for found in findings.values()])
         variables |= figures
