@@ -84,7 +84,7 @@ def with_named_leaves[T](template: T, arrays: Mapping[str, np.ndarray]) -> T:
 
     def filled(path: jax.tree_util.KeyPath, leaf: Array) -> ArrayLike:
         array = arrays[_dotted(path)]
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
 
     return jax.tree.map_with_path(filled, template)
 
@@ -139,7 +139,7 @@ def _halves(word: Array) -> Array:
     return (word[..., None] >> np.array([32, 0], np.uint64)).astype(jnp.uint32)
 
 
-def _stream(key: Array, shape: Any) -> Array:
+def _stream(key: Array, shape: tuple[int, ...]) -> Array:
     return _mix(_join(key) + _GOLDEN * jnp.arange(1, np.prod(shape, dtype=int) + 1, dtype=jnp.uint64)).reshape(shape)
 
 

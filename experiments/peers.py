@@ -103,7 +103,7 @@ def install_peers(folder: Path) -> Path:
 
 
 def time_side(python: Path | str, module: str, task: str, players: Players, folder: Path) -> dict[str, Timing]:
-    """Time one side's players in a fresh process, on the tapes in `folder`."""
+    """Time one side's players in a fresh process, on the traffic in `folder`."""
     order = {"module": f"experiments.{module}", "task": task, "players": list(players.values())}
     (folder / "order.json").write_text(json.dumps(order))
     subprocess.run([python, "-m", "experiments.peers_harness", folder], cwd=Path(__file__).parents[1], check=True)
@@ -141,7 +141,9 @@ def main(argv: list[str] | None = None) -> None:
         print(f"Timing {name}", file=sys.stderr)
         size = (row.rounds // 10, 2) if args.quick else (row.rounds, row.runs)
         with tempfile.TemporaryDirectory() as folder:
-            np.savez(Path(folder, "tapes.npz"), **peers_ours.tapes(peers_ours.env_of(row.task), *size, args.seed))
+            np.savez(
+                Path(folder, "traffic.npz"), **peers_ours.drawn_traffic(peers_ours.env_of(row.task), *size, args.seed)
+            )
             ours = time_side(sys.executable, "peers_ours", row.task, row.ours, Path(folder))
             same = (row.task, size, repr(row.rivals))  # some rows differ only on our side
             if same not in rivals:

@@ -14,7 +14,7 @@ import numpy as np
 JUDGED_ROWS = 2000
 
 
-class Tape(NamedTuple):
+class Traffic(NamedTuple):
     """One run of a task, with what every arm would have shown."""
 
     task: str
@@ -46,46 +46,46 @@ class Timing(NamedTuple):
     regrets: list[float]
 
 
-# A player prepares, off the clock, and returns the work to time. That returns the arms it chose for the tape's
+# A player prepares, off the clock, and returns the work to time. That returns the arms it chose for the traffic's
 # last rows, or a function that chooses them off the clock.
 Work = Callable[[], Any]
 
 
-def rounds(play: Callable[[Any, list[float]], int], contexts: Any, tape: Tape) -> Work:
+def rounds(play: Callable[[Any, list[float]], int], contexts: Any, traffic: Traffic) -> Work:
     """The work of a live run: `play(context, outcomes)` chooses an arm, learns its outcome and returns the arm."""
-    contexts, outcomes = list(contexts), tape.outcomes.tolist()
+    contexts, outcomes = list(contexts), traffic.outcomes.tolist()
     return lambda: list(map(play, contexts, outcomes, strict=True))
 
 
-def measure(player: Callable[..., Work], tapes: list[Tape], settings: dict[str, Any]) -> Timing:
-    """Play the first tape to warm up, and then time every tape. The median resists a stray interruption."""
+def measure(player: Callable[..., Work], samples: list[Traffic], settings: dict[str, Any]) -> Timing:
+    """Play the first sample of traffic to warm up, and then time each. The median resists a stray interruption."""
     timed, whole, regrets = [], [], []
-    for tape in [tapes[0], *tapes]:
+    for traffic in [samples[0], *samples]:
         start = time.perf_counter()
-        work = player(tape, **settings)
+        work = player(traffic, **settings)
         ready = time.perf_counter()
         chosen = work()
         end = time.perf_counter()
         timed.append(end - ready)
         whole.append(end - start)
         chosen = np.asarray(chosen() if callable(chosen) else chosen, int)
-        rewards = tape.rewards[-len(chosen) :]
+        rewards = traffic.rewards[-len(chosen) :]
         regrets.append(float(np.sum(rewards.max(1) - rewards[np.arange(len(chosen)), chosen])))
-    size, once = len(tapes[0].contexts), max(whole[0] - float(np.median(whole[1:])), 0.0)
-    return Timing(float(np.median(timed[1:])) / size, once, size * len(tapes), regrets[1:])
+    size, once = len(samples[0].contexts), max(whole[0] - float(np.median(whole[1:])), 0.0)
+    return Timing(float(np.median(timed[1:])) / size, once, size * len(samples), regrets[1:])
 
 
 def main(folder: Path) -> None:
     """Time the players that `folder/order.json` lists, and write `folder/timings.json`."""
     order = json.loads((folder / "order.json").read_text())
-    with np.load(folder / "tapes.npz") as file:
+    with np.load(folder / "traffic.npz") as file:
         runs = zip(file["contexts"], file["rewards"], file["outcomes"], strict=True)
-        tapes = [Tape(order["task"], seed, *run) for seed, run in enumerate(runs)]
+        samples = [Traffic(order["task"], seed, *run) for seed, run in enumerate(runs)]
     module, timings = importlib.import_module(order["module"]), []
     for name, settings in order["players"]:
         player = getattr(module, name)
         # `simulate` plays all runs at once, and keeps its own time.
-        timings.append(player(tapes[0], **settings) if name == "simulated" else measure(player, tapes, settings))
+        timings.append(player(samples[0], **settings) if name == "simulated" else measure(player, samples, settings))
     (folder / "timings.json").write_text(json.dumps(timings))
 
 

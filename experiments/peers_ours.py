@@ -12,7 +12,7 @@ from bayesbandits.envs.synthetic import UnitBall
 from bayesbandits.numerics import in_float64
 from bayesbandits.simulation.rounds import run_seeds, show_round, start_world
 from experiments.common import planner_for
-from experiments.peers_harness import JUDGED_ROWS, Tape, Timing, Work, rounds
+from experiments.peers_harness import JUDGED_ROWS, Timing, Traffic, Work, rounds
 
 
 class OneContext(UnitBall):
@@ -37,7 +37,7 @@ def env_of(task: str) -> bb.Env:
 
 
 @in_float64
-def tapes(env: bb.Env, rounds: int, runs: int, seed: int) -> dict[str, np.ndarray]:
+def drawn_traffic(env: bb.Env, rounds: int, runs: int, seed: int) -> dict[str, np.ndarray]:
     """The runs that `bb.simulate` plays from this seed, with every arm's outcome in every round."""
 
     def run(seed: jax.Array) -> Any:
@@ -53,13 +53,13 @@ def tapes(env: bb.Env, rounds: int, runs: int, seed: int) -> dict[str, np.ndarra
     return jax.device_get(jax.lax.map(run, run_seeds(seed, runs)[:, 0]))
 
 
-def _agent(tape: Tape, planner: str) -> bb.Agent:
-    env = env_of(tape.task)
-    return bb.Agent(env.model, planner_for(planner, env, len(tape.contexts)), seed=tape.seed)
+def _agent(traffic: Traffic, planner: str) -> bb.Agent:
+    env = env_of(traffic.task)
+    return bb.Agent(env.model, planner_for(planner, env, len(traffic.contexts)), seed=traffic.seed)
 
 
-def live(tape: Tape, planner: str) -> Work:
-    agent, position = _agent(tape, planner), {label: at for at, label in enumerate(env_of(tape.task).arms.labels)}
+def live(traffic: Traffic, planner: str) -> Work:
+    agent, position = _agent(traffic, planner), {label: at for at, label in enumerate(env_of(traffic.task).arms.labels)}
 
     def play(context: np.ndarray, outcomes: list[float]) -> int:
         decision = agent.choose(context)
@@ -67,29 +67,29 @@ def live(tape: Tape, planner: str) -> Work:
         agent.observe(decision, outcomes[arm])
         return arm
 
-    return rounds(play, tape.contexts, tape)
+    return rounds(play, traffic.contexts, traffic)
 
 
-def update(tape: Tape) -> Work:
-    agent, log = _agent(tape, "UCB"), tape.log()
+def update(traffic: Traffic) -> Work:
+    agent, log = _agent(traffic, "UCB"), traffic.log()
 
     def work() -> Any:
         agent.update(*log)
         jax.block_until_ready(agent.belief)
-        return lambda: agent.choose_many(tape.contexts[-JUDGED_ROWS:]).arm
+        return lambda: agent.choose_many(traffic.contexts[-JUDGED_ROWS:]).arm
 
     return work
 
 
-def choose_many(tape: Tape, planner: str, learned: int) -> Work:
-    agent = _agent(tape, planner)
-    agent.update(*(part[:learned] for part in tape.log()))
-    return lambda: agent.choose_many(tape.contexts).arm
+def choose_many(traffic: Traffic, planner: str, learned: int) -> Work:
+    agent = _agent(traffic, planner)
+    agent.update(*(part[:learned] for part in traffic.log()))
+    return lambda: agent.choose_many(traffic.contexts).arm
 
 
-def simulated(tape: Tape, planner: str, runs: int, seed: int) -> Timing:
+def simulated(traffic: Traffic, planner: str, runs: int, seed: int) -> Timing:
     """Solving or training counts as steady time here, together with whatever it compiles."""
-    env, length = env_of(tape.task), len(tape.contexts)
+    env, length = env_of(traffic.task), len(traffic.contexts)
     result = bb.simulate(env, env.model, planner_for(planner, env, length), length, runs, seed).isel(planner=0)
     steady = float(result.seconds + result.solve_seconds) / (runs * length)
     return Timing(steady, float(result.compile_seconds), runs * length, result.regret.values[:, -1].tolist())

@@ -86,10 +86,13 @@ class Cell:
         self.rounds, self.rows, self.runs = (20, 50, 2) if args.quick else (1000, 10_000, 8)
         contexts = np.random.default_rng(args.seed).normal(size=(1000, width)) / np.sqrt(width)
         self.env = bb.envs.from_model(TRUTHS[truth](arms, width), FEW_CONTEXTS if size == "small" else contexts)
-        tape = peers_ours.tapes(self.env, self.rows, 1, args.seed)
+        traffic = peers_ours.drawn_traffic(self.env, self.rows, 1, args.seed)
         start = time.perf_counter()
         self.model, self.seed = build(arms, width), args.seed
-        self.contexts, self.outcomes = tape["contexts"][0][:, : self.model.schema.width], tape["outcomes"][0].tolist()
+        self.contexts, self.outcomes = (
+            traffic["contexts"][0][:, : self.model.schema.width],
+            traffic["outcomes"][0].tolist(),
+        )
         listed = planner == "ValueIteration" and size == "small" and self.model.schema.width
         self.planner = getattr(bb, planner)(**({"contexts": FEW_CONTEXTS} if listed else {}))
         self.refusal = common.refusal(self.model, self.planner)

@@ -67,6 +67,10 @@ class StoredAccess(Access):
     """The same for an agent in a store: each call follows the others' events, and commits its own before it returns."""
 
     store: Store
+    # The head that memory has followed the log to.
+    _position: int
+    _identity: str
+    _token: str
 
     def __init__(self, log: EventLog, state: AgentState, contents: snapshot.Contents, planner: Planner | None) -> None:
         super().__init__(state)
@@ -179,7 +183,7 @@ class StoredAccess(Access):
         self._stale, state.journal = True, None
         if can_follow:
             assert state.archive is not None
-            snapshot.catch_up(state, list(log.events(self._position, log.length)), log.head, state.archive.reader)
+            snapshot.catch_up(state, list(log.every_event(self._position, log.length)), log.head, state.archive.reader)
             self._position, self._token = log.length, log.head.token
             return True
         contents = snapshot.Contents.read(log)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from bayesbandits.agent.state import AgentState
 from bayesbandits.agent.timeline import Clock
 from bayesbandits.agent.updating import Intake
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.data import cells
+from bayesbandits.data import TableLike, cells
 from bayesbandits.data.checks import whole_number
 from bayesbandits.data.ledger import is_ledger, ledger_contexts
 from bayesbandits.data.records import Label, Request
@@ -73,7 +73,7 @@ class Agent:
         settings = Settings(expire_after, default_outcome, half_life, ledger_size)
         self._access = Access(_new(model, planner, seed, settings, _checked_clock(clock)))
 
-    def choose(self, context: Any = None, available: Collection[Label] | None = None) -> Decision:
+    def choose(self, context: TableLike = None, available: Collection[Label] | None = None) -> Decision:
         """Choose an arm.
 
         Args:
@@ -90,7 +90,7 @@ class Agent:
             state.note_titles(context)
             return decision
 
-    def choose_many(self, contexts: Any, available: Any = None) -> Decisions:
+    def choose_many(self, contexts: TableLike, available: TableLike = None) -> Decisions:
         """Choose for many rows at once, with an independent draw for each.
 
         Args:
@@ -105,7 +105,7 @@ class Agent:
             return decisions
 
     def rank(
-        self, context: Any = None, k: int | None = None, available: Collection[Label] | None = None
+        self, context: TableLike = None, k: int | None = None, available: Collection[Label] | None = None
     ) -> list[Decision]:
         """The top `k` distinct arms, best first; all of them by default.
 
@@ -124,7 +124,11 @@ class Agent:
             return slate
 
     def observe(
-        self, decision: Decision | str | Decisions | Collection[Decision | str], outcome: Any, *, arm: Any = None
+        self,
+        decision: Decision | str | Decisions | Collection[Decision | str],
+        outcome: TableLike,
+        *,
+        arm: TableLike = None,
     ) -> dict[str, str]:
         """Learn the outcome of a decision, or those of many.
 
@@ -133,7 +137,7 @@ class Agent:
 
         Args:
             decision: A decision or its id; or a batch, or a list of either.
-            outcome: A number. For many decisions, one for each, in their order or keyed by id, or one for all.
+            outcome: A number. For many, one for each, in their order or keyed by id, or one for all.
             arm: The arm that was really played, if someone overrode the decision. For many, it is given like the
                 outcomes, with None for a decision that was followed.
 
@@ -147,12 +151,21 @@ class Agent:
         """
         with self._access as state:
             if type(decision) is not Decision and not cells.is_cell(decision):
-                return observing.observe_many(state, decision, outcome, arm)
+                return observing.observe_many(
+                    state, cast(Decisions | Collection[Decision | str], decision), outcome, arm
+                )
             observing.observe_one(state, decision, outcome, arm)
             return {}
 
     def update(
-        self, contexts: Any, arms: Any, outcomes: Any, *, times: Any = None, weights: Any = None, ids: Any = None
+        self,
+        contexts: TableLike,
+        arms: TableLike,
+        outcomes: TableLike,
+        *,
+        times: TableLike = None,
+        weights: TableLike = None,
+        ids: TableLike = None,
     ) -> dict[str, str]:
         """Learn from logged rows, oldest first.
 
@@ -198,7 +211,7 @@ class Agent:
             Intake(state).absorb(change)
             state.name_context(tuple(titles))
 
-    def add_arm(self, arm: Label, features: Any = None, payoff: float | None = None) -> None:
+    def add_arm(self, arm: Label, features: TableLike = None, payoff: float | None = None) -> None:
         """Offer a new arm, keeping all that was learned. A retired label comes back with what was known of it."""
         with self._access as state:
             windows.tick(state)
@@ -209,13 +222,13 @@ class Agent:
         with self._access as state:
             state.retire_arm(arm)
 
-    def predict(self, context: Any = None) -> xr.Dataset:
+    def predict(self, context: TableLike = None) -> xr.Dataset:
         """Over `arm`: the expected reward's `mean` and `sd`, and the next outcome's `outcome_mean` and `outcome_sd`."""
         with self._access as state:
             encoded = inputs.one_round(state, context)
             return reports.prediction(windows.belief(state), encoded, state.arms)
 
-    def probabilities(self, contexts: Any, available: Any = None) -> np.ndarray:
+    def probabilities(self, contexts: TableLike, available: TableLike = None) -> np.ndarray:
         """Each of `arms`' chance of being chosen in each row. Takes what `choose_many` does, but decides nothing."""
         with self._access as state:
             encoded, arms, live = inputs.contexts(state, contexts), state.arms, state.learner.live
@@ -232,7 +245,9 @@ class Agent:
         """
         return reports.ledger_table(self._access.decisions(), self._access.state.base)
 
-    def to_arviz(self, draws: int = 1000, method: str = "belief", context: Any = None, **options: Any) -> xr.DataTree:
+    def to_arviz(
+        self, draws: int = 1000, method: str = "belief", context: TableLike = None, **options: Any
+    ) -> xr.DataTree:
         """The posterior for ArviZ, drawn from the `"belief"` or by `"nuts"`; with `context`, each arm's reward too.
 
         The options are `groups`, `max_rows`, `chains` and `seed`.
@@ -249,7 +264,7 @@ class Agent:
 
         return diagnose(*self._state())
 
-    def path(self, context: Any = None, points: int = 40) -> xr.Dataset:
+    def path(self, context: TableLike = None, points: int = 40) -> xr.Dataset:
         """What was believed after each of up to `points` numbers of outcomes."""
         from bayesbandits.diagnostics.path import belief_path
 

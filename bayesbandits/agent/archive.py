@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bayesbandits.agent.arm_set import ArmContexts
-from bayesbandits.agent.ledger import HELD, STATUSES, Columns, taken
+from bayesbandits.agent.ledger import HELD, LEARNED, STATUSES, Columns, taken
 from bayesbandits.agent.row_ids import IdSet
 from bayesbandits.data import Schema
 from bayesbandits.data.records import Rows
@@ -167,7 +167,8 @@ class Reader:
                     column += [np.nan] * len(event.numbers)
             if isinstance(event, events.Settled | events.Archived):
                 for at, row in enumerate(map(rows.get, event.ids)):
-                    if row is not None:
+                    # Of two writers that settle one decision, the first in the log counts.
+                    if row is not None and cells["status"][row] < min(_STATUS_CODES[event.statuses[at]], LEARNED):
                         cells["status"][row] = _STATUS_CODES[event.statuses[at]]
                         cells["played"][row] = event.played and event.played[at]
                         for column, name in zip(outcomes, self.outcomes, strict=True):
@@ -175,7 +176,9 @@ class Reader:
             elif isinstance(event, events.ClockCorrected):
                 corrections.append((len(cells["tag"]), event))
         types = {"number": np.int64, "round": np.int64, "time": float, "propensity": float, "status": np.int8}
-        columns = {name: np.fromiter(column, types.get(name, object), len(column)) for name, column in cells.items()}
+        columns: Columns = {
+            name: np.fromiter(column, types.get(name, object), len(column)) for name, column in cells.items()
+        }
         columns |= {"context": np.concatenate(contexts), "outcomes": np.array(outcomes, float).T}
         for count, correction in corrections:
             columns["time"][:count][columns["time"][:count] >= correction.since] = correction.to

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandits.data import cells
+from bayesbandits.data import TableLike, cells
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.keyed import marked_labels, mask_in_arm_order
 from bayesbandits.data.records import Label, LiveArms
@@ -61,12 +61,12 @@ class ArmSet:
                 raise ValueError(f"arm {label!r} is retired; leave it out, or bring it back with add_arm") from None
             raise
 
-    def offer(self, available: Any) -> Offer:
+    def offer(self, available: TableLike) -> Offer:
         """The offer that a list of labels makes."""
         mask = self._mask(available)
         return Offer(mask, self._listed(mask))
 
-    def offers(self, available: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    def offers(self, available: TableLike, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's mask and labels, from one list of labels, a list for each row, or a mask over the live arms."""
         labels = np.empty(rows, object)
         available = mask_in_arm_order(available, self.labels)
@@ -103,7 +103,7 @@ class ArmSet:
 
     def by_position(self, shown: ArmContexts) -> np.ndarray:
         """The inverse of `by_label`. An arm that had no context borrows that of the arm before it."""
-        rows = {label: row for row, label in enumerate(shown.labels)}
+        rows: dict[Label | None, int] = {label: row for row, label in enumerate(shown.labels)}
         found = np.array([rows.get(label, -1) for label in self.known.labels])
         return shown.contexts[
             np.maximum(found[np.maximum.accumulate(np.where(found < 0, 0, np.arange(len(found))))], 0)
@@ -147,7 +147,7 @@ class ArmSet:
         position = self.known.lookup.find(label) if cells.is_cell(label) else None
         return position if position in self.retired else None
 
-    def _mask(self, available: Any) -> np.ndarray:
+    def _mask(self, available: TableLike) -> np.ndarray:
         if cells.is_cell(available):
             raise ValueError(f"available is {available!r}; pass a list of labels, such as [{self.labels[0]!r}]")
         mask = np.zeros(len(self.mask), bool)
@@ -161,4 +161,4 @@ class ArmSet:
         return mask
 
     def _listed(self, mask: np.ndarray) -> tuple[Label, ...]:
-        return tuple(self.known.labels[position] for position in np.flatnonzero(mask).tolist())
+        return tuple(map(self.known.label, np.flatnonzero(mask).tolist()))

@@ -74,7 +74,7 @@ def decide_many(state: AgentState, requests: Request, offered: np.ndarray) -> De
 def _decide(state: AgentState, context: np.ndarray, offer: Offer) -> Decision:
     ledger, tag, number = state.ledger, state.tag, state.ledger.made
     position, source = state.learner.choose(Request(context, offer.mask), number, state.seed)
-    arm, played = state.arms.known.labels[position], context if context.ndim == 1 else context[position]
+    arm, played = state.arms.known.label(position), context if context.ndim == 1 else context[position]
     row = ledger.add(tag, state.timeline.now, state.round + 1, arm, position, offer.labels, played, source)
     if played is not context:
         ledger.arm_contexts[row] = state.arms.by_label(context)
@@ -89,6 +89,5 @@ def _record(state: AgentState, count: int, is_slate: bool = False) -> None:
     assert state.archive is not None
     columns = state.ledger.columns(state.ledger.made_from(state.ledger.made - count))
     for piece in [columns] if is_slate else archive.pieces(columns):
-        slots = {"slots": list(range(count))} if is_slate else {}
-        fields = archive.decision_fields(piece) | slots
-        state.journal.append(events.Decided(**fields, seen=state.archive.log.length, seed=state.seed))
+        fields, slots = archive.decision_fields(piece), list[int | None](range(count)) if is_slate else None
+        state.journal.append(events.Decided(**fields, slots=slots, seen=state.archive.log.length, seed=state.seed))

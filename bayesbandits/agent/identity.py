@@ -106,7 +106,9 @@ def _is_misread(stored: Arms, passed: Arms, replay: bool) -> bool:
         return False
     if np.allclose(before, now, 1e-7, 0):
         return True
-    is_range = all(type(label) is int for label in stored.labels) and len(set(np.diff(sorted(stored.labels)))) == 1
+    is_range = (
+        all(type(label) is int for label in stored.labels) and len(set(np.diff(np.sort(stored.live.labels)))) == 1
+    )
     if replay or not (is_range and np.allclose(np.sort(before, 0), np.sort(now, 0))):
         return False
     warnings.warn(

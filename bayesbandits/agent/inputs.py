@@ -1,14 +1,12 @@
 """The forms that callers give contexts, logged rows and beliefs in, checked and encoded."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
 from bayesbandits.agent.row_ids import id_texts
 from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.data import BadCell, Column, cells
+from bayesbandits.data import BadCell, Column, TableLike, cells
 from bayesbandits.data.checks import whole_number
 from bayesbandits.data.records import Rows
 from bayesbandits.data.times import seconds_of
@@ -37,7 +35,9 @@ def one_round(state: AgentState, given: object) -> np.ndarray:
     return schema.encode_one(given, state.arms.live)
 
 
-def rows(state: AgentState, contexts: object, arms: Any, outcomes: object, times: object, weights: object) -> Rows:
+def rows(
+    state: AgentState, contexts: object, arms: TableLike, outcomes: object, times: object, weights: object
+) -> Rows:
     """Logged rows, encoded. They may name retired arms; then a context for each arm covers those too."""
     known, retired = state.arms.known, state.arms.retired
     named = set(cells.distinct(cells.as_column(arms, "arms"), "arms")[1]) if retired else set()
@@ -61,14 +61,14 @@ def with_counts(rows: Rows, counts: np.ndarray, column: str) -> Rows:
     return rows._replace(weight=np.array(counts), count=np.array(counts))
 
 
-def ids(given: Any, count: int) -> list[str]:
+def ids(given: TableLike, count: int) -> list[str]:
     """The ids of so many logged rows."""
     # A list goes as it is, since NumPy would round large integers that stand beside other numbers.
     column = given if type(given) is list else cells.as_column(given, "ids").tolist()
     return _one_for_each(id_texts(column), count, "ids")
 
 
-def belief(given: Any, current: Belief) -> Belief:
+def belief(given: Belief, current: Belief) -> Belief:
     """A belief that can take the place of the current one."""
     leaves, structure = jax.tree.flatten(current)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(given)]

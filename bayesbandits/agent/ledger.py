@@ -1,7 +1,6 @@
 """The decisions in memory, as columns: all that are still open, and the latest closed ones."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -93,14 +92,14 @@ class Ledger:
         self.size, self.made = row + 1, self.made + 1
         return row
 
-    def extend(self, columns: Mapping[str, Any]) -> None:
+    def extend(self, columns: Mapping[str, object]) -> None:
         """Record many decisions, whose numbers rise from past the last one held."""
-        count = len(columns["number"])
+        count = len(numbers := np.asarray(columns["number"]))
         if self.size + count > len(self.number):
             self._make_room(count)
         for name, values in columns.items():
             getattr(self, name)[self.size : self.size + count] = values
-        self.size, self.made = self.size + count, max(self.made, int(columns["number"].max(initial=-1)) + 1)
+        self.size, self.made = self.size + count, max(self.made, int(numbers.max(initial=-1)) + 1)
 
     def find(self, number: int, tag: str) -> int:
         """A decision's index, or -1."""

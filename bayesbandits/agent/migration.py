@@ -27,7 +27,9 @@ def repeat(learner: Learner, calls: Iterable[tuple[Plain, ...]]) -> None:
                 learner.undo_ageing(clock)
             case ("hold", context, bits, arm, outcome, when, number, tag):
                 played, value = context if context.ndim == 1 else context[arm], learner.model.arms.table.value[arm]
-                row = Rows.of(played, arm, value, outcome)._replace(weight=learner.factor(learner.aged_to - when))
+                row = Rows.of(played, arm, value, outcome)._replace(
+                    weight=np.array(learner.factor(learner.aged_to - when))
+                )
                 learner.hold(Feedback(request(context, bits), row, (tag, number)))
                 learner.flush()
             case ("choose", context, bits, number, seed):

@@ -1,8 +1,7 @@
 """`observe`: match outcomes to their decisions, check them, and learn or hold them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from bayesbandits.agent.decision import (
 )
 from bayesbandits.agent.ledger import DEFAULTED, EXPIRED, HELD, LEARNED, PENDING
 from bayesbandits.agent.state import AgentState
-from bayesbandits.data import BadCell, Column, cells
+from bayesbandits.data import BadCell, Column, TableLike, cells
 from bayesbandits.data.checks import finite_number
 from bayesbandits.data.keyed import keys_of
 from bayesbandits.data.records import Label
@@ -37,7 +36,7 @@ def observe_one(state: AgentState, decision: object, outcome: object, arm: objec
     ledger, model, (tag, number) = state.ledger, state.learner.model, _key(decision)
     row = ledger.find(number, tag)
     if row < 0 or ledger.status.item(row) != PENDING or windows.is_late(state, row):
-        raise _refusal(state, *statuses_of(state, [tag], [number]), tag, number, decision)
+        raise _refusal(state, statuses_of(state, [tag], [number])[0], tag, number, decision)
     if arm is not None:
         if not cells.is_cell(arm):
             raise ValueError(f"arm is {arm!r:.80}; for one decision, pass the label of the arm that was played")
@@ -59,7 +58,9 @@ def observe_one(state: AgentState, decision: object, outcome: object, arm: objec
         feedback.record(state, events.Observed, row)
 
 
-def observe_many(state: AgentState, decisions: Any, outcomes: object, arms: object) -> dict[str, str]:
+def observe_many(
+    state: AgentState, decisions: Decisions | Collection[Decision | str], outcomes: object, arms: object
+) -> dict[str, str]:
     """Take the outcomes of all decisions that wait for one, and return the others' ids with the reason.
 
     Any other fault raises, and then no outcome is taken.
@@ -150,7 +151,7 @@ def _overrides(state: AgentState, rows: np.ndarray, arms: np.ndarray) -> np.ndar
     return played
 
 
-def _one_for_each(given: Any, decisions: Sequence[object] | Decisions, what: str) -> np.ndarray:
+def _one_for_each(given: TableLike, decisions: Sequence[object] | Decisions, what: str) -> np.ndarray:
     """A column in the decisions' order, from one in that order, one keyed by id, or one value for all."""
     if (keys := keys_of(given)) and parse_id(keys[0])[1] >= 0:
         ids = [each.id if isinstance(each, Decision) else each for each in decisions]

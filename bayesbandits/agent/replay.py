@@ -111,7 +111,7 @@ def _blocks(log: EventLog, last: int, reader: archive.Reader) -> Iterator[_Logge
 def _learned_rows(log: EventLog, last: int, reader: archive.Reader) -> Iterator[tuple[int, _Logged]]:
     """Rows as they were learned, each with the position of the event that dated it."""
     waiting: dict[str, tuple[int, events.Decisions, int]] = {}
-    for position, event in log.events(0, last):
+    for position, event in log.every_event(0, last):
         if isinstance(event, events.RowsLearned):
             outcomes = archive.outcome_table(event.outcomes, reader.outcomes)
             contexts = reader.contexts(event.contexts, position)

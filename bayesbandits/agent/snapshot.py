@@ -45,7 +45,12 @@ class Contents(NamedTuple):
         """The caller is inside a transaction."""
         position, snapshot = log.get(events.Snapshot)
         return cls(
-            log.head, log.length, log.get(events.Setup)[1], snapshot, position, list(log.events(position, log.length))
+            log.head,
+            log.length,
+            log.get(events.Setup)[1],
+            snapshot,
+            position,
+            list(log.every_event(position, log.length)),
         )
 
     @property

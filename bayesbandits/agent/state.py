@@ -162,11 +162,11 @@ class AgentState:
             known, at = arms.known, arms.position(label)
             encoded = None if features is None else known.feature_schema.encode_one(features)
             worth = None if payoff is None else known.table.payoff.item(at)
-            self.record(events.ArmAdded(label=known.labels[at], features=encoded, payoff=worth))
+            self.record(events.ArmAdded(label=known.label(at), features=encoded, payoff=worth))
 
     def retire_arm(self, label: Label) -> None:
         """Stop offering an arm."""
-        label = self.arms.known.labels[self.arms.position(label)]
+        label = self.arms.known.label(self.arms.position(label))
         self.arms = self.arms.without(label)
         self.record(events.ArmRetired(label=label))
 

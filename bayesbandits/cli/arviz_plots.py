@@ -1,7 +1,5 @@
 """The report's ArviZ plots, as Matplotlib figures."""
 
-from typing import Any
-
 import arviz as az
 import numpy as np
 import xarray as xr
@@ -39,7 +37,7 @@ def mean_plot(data: xr.DataTree) -> Figure:
     return az.plot_ppc_tstat(_outcomes(data), t_stat="mean", **_sized(_SIZE)).viz["figure"].item()
 
 
-def _sized(size: tuple[float, float]) -> dict[str, Any]:
+def _sized(size: tuple[float, float]) -> dict[str, object]:
     return {"backend": "matplotlib", "figure_kwargs": {"figsize": size}}
 
 

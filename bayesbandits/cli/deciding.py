@@ -61,11 +61,11 @@ def observe(agent: Agent, id_or_path: str, outcome: str | None, arm: str | None,
         np.concatenate([chunk.texts("id") for chunk in chunks]),
         inputs.joined([chunk.numbers(name) for chunk in chunks]),
     )
-    arms = arm and inputs.joined([chunk.labels(arm, agent.arms, required=False) for chunk in chunks])
     first = np.sort(np.unique(ids, return_index=True)[1])
+    arms = np.concatenate([chunk.labels(arm, agent.arms, required=False) for chunk in chunks])[first] if arm else None
     with inputs.located(chunks, first, outcome=name, arm=arm or ""):
         try:
-            skipped = agent.observe(ids[first], outcomes[first], arm=None if arm is None else arms[first])
+            skipped = agent.observe(ids[first], outcomes[first], arm=arms)
         except RefusedOutcome as error:
             raise BadCell(error.row, "id", str(error).removeprefix(f"row {error.row}: ")) from None
     late = [id for id, reason in skipped.items() if reason == LATE]

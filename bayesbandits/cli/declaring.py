@@ -17,9 +17,11 @@ from bayesbandits.cli.settings import Declared, split
 from bayesbandits.data import Schema, cells
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.labels import loosely
+from bayesbandits.data.records import Label
 from bayesbandits.logs.reader import Log
 from bayesbandits.logs.spelling import labels_from, tidy
 from bayesbandits.models.base import BaseModel
+from bayesbandits.planners.protocol import Planner
 
 _MODELS = ("linear", "logistic", "poisson", "bernoulli", "neural")
 _PLANNERS = {
@@ -39,7 +41,7 @@ def is_custom(spec: str | None) -> bool:
     return spec is not None and (".py:" in spec or spec.endswith(".py"))
 
 
-def planner(spec: str | None) -> Any:
+def planner(spec: str | None) -> Planner | None:
     """The planner that `--planner` names, or None."""
     if spec is None:
         return None
@@ -102,7 +104,7 @@ def payoff_column(declared: Declared, header: Sequence[str]) -> str | None:
     return declared.payoff[0] if is_column else None
 
 
-def _wrapped(function: Any, spec: str, arms: Arms, schema: Schema) -> BaseModel:
+def _wrapped(function: object, spec: str, arms: Arms, schema: Schema) -> BaseModel:
     if not callable(function):
         raise ValueError(f"{spec} is not a model; name a NumPyro function of (context, arm), or a bb.Model")
     return bb.Model(function, arms, schema)
@@ -114,12 +116,12 @@ def _arms(declared: Declared, log: Log) -> Arms:
     return Arms.of(labels, payoff=_payoff(declared, log, labels))
 
 
-def _payoff(declared: Declared, log: Log, labels: list[Any]) -> Any:
+def _payoff(declared: Declared, log: Log, labels: Sequence[Label]) -> dict[Label, float] | list[Label] | None:
     spelling, column = log.spelling, payoff_column(declared, log.source.header)
     if column is not None and loosely(column) == loosely(log.arm):
         return labels
     if column is not None:
-        payoffs: dict[Any, float] = {}
+        payoffs: dict[Label, float] = {}
         for chunk in log.source.chunks([log.arm, column]):
             pairs = zip(chunk.labels(log.arm, labels), chunk.numbers(column).tolist(), strict=True)
             for row, (label, number) in enumerate(pairs):
@@ -141,7 +143,7 @@ def _payoff(declared: Declared, log: Log, labels: list[Any]) -> Any:
     return by_label
 
 
-def _parsed(spec: str, names: Sequence[str], option: str) -> tuple[str, dict[str, Any]]:
+def _parsed(spec: str, names: Sequence[str], option: str) -> tuple[str, dict[str, object]]:
     """The name and settings in `name:key=value,key=value`."""
     typed, _, rest = spec.partition(":")
     name = {name.replace("-", ""): name for name in names}.get(typed.lower().replace("-", "").replace("_", ""))
@@ -156,7 +158,7 @@ def _parsed(spec: str, names: Sequence[str], option: str) -> tuple[str, dict[str
     return name, settings
 
 
-def _called(make: Callable[..., Any], name: str, settings: dict[str, Any], *arguments: Any) -> Any:
+def _called[T](make: Callable[..., T], name: str, settings: dict[str, object], *arguments: object) -> T:
     try:
         return make(*arguments, **settings)
     except TypeError as error:

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import fitting, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
 from bayesbandits.data import cells
+from bayesbandits.data.cells import TableLike
 from bayesbandits.data.labels import NOWHERE, Lookup, listed_in, loosely
 from bayesbandits.data.ledger import ARM_CONTEXTS
 from bayesbandits.data.records import Label
@@ -149,7 +150,7 @@ def _loaded(log: Log, names: Sequence[str]) -> list[Chunk]:
     return chunks
 
 
-def _taken(part: Any, rows: np.ndarray) -> Any:
+def _taken(part: TableLike, rows: np.ndarray) -> TableLike:
     if isinstance(part, dict):
         return {name: column[rows] for name, column in part.items()}
     return None if part is None else part[rows]

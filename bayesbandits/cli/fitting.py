@@ -13,6 +13,7 @@ from bayesbandits.data.titles import entry_order
 from bayesbandits.logs import learning
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.reader import Log
+from bayesbandits.models.analysis import limits
 from bayesbandits.planners.protocol import Planner
 
 
@@ -34,13 +35,16 @@ def fit(
     if state.exists() and Path(path).exists() and state.samefile(path):
         raise ValueError(f"--state is the log {path} itself; pass another file")
     with contextlib.ExitStack() as stack:
-        client = scheduler and stack.enter_context(require("distributed", "dask", "--scheduler").Client(scheduler))
+        client = (
+            stack.enter_context(require("distributed", "dask", "--scheduler").Client(scheduler)) if scheduler else None
+        )
         log = dataclasses.replace(stack.enter_context(opened_log(path, roles, reading, declared)), client=client)
         if update:
             agent = stack.enter_context(states.opened(state, declared, may_switch=True))
             report = learning.learn(agent, for_agent(log, agent), progress=True, again=again)
         else:
-            agent = new_agent(log, declared)
+            with limits.storable():
+                agent = new_agent(log, declared)
             report = learning.learn(agent, log, progress=True, again=again)
             try:
                 agent.save(state, overwrite=overwrite)

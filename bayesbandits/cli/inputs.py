@@ -6,12 +6,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bayesbandits.cli.settings import Reading
 from bayesbandits.data import BadCell
+from bayesbandits.data.cells import TableLike
 from bayesbandits.logs.chunks import Chunk
 from bayesbandits.logs.sources import Source
 from bayesbandits.logs.spelling import Spelling
@@ -34,7 +34,7 @@ def source(path: str, wanted: Sequence[str], reading: Reading) -> Iterator[Sourc
         yield Source.of(copy, wanted, reading.encoding, spelling, "standard input" if path == "-" else path)
 
 
-def joined(pieces: Sequence[Any]) -> Any:
+def joined(pieces: Sequence[TableLike]) -> TableLike:
     """The chunks' arrays, or mappings of arrays, end to end. None if there are none."""
     if not pieces or pieces[0] is None:
         return None

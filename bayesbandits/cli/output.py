@@ -7,7 +7,6 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
@@ -44,7 +43,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def table(columns: Mapping[Any, Iterable[object]], format: str) -> None:
+def table(columns: Mapping[str, Iterable[object]], format: str) -> None:
     """Print columns as CSV, or as one JSON object for each row."""
     rows = zip(*(map(_plain, column) for column in columns.values()), strict=True)
     if format == "json":

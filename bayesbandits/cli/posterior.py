@@ -1,12 +1,12 @@
 """`summary`: the posterior as a table."""
 
 import math
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from bayesbandits.agent.agent import Agent
+from bayesbandits.data.cells import ColumnName
 from bayesbandits.diagnostics.labelled import element_names
 from bayesbandits.models.model import Model
 
@@ -15,14 +15,14 @@ _FEWEST_DRAWS = 500
 _MOST_NUMBERS = 20_000_000
 
 
-def summary(agent: Agent) -> dict[str, list[Any]]:
+def summary(agent: Agent) -> dict[str, list[object]]:
     """The agent's posterior, from draws with a fixed seed."""
     size = len(agent.arms) * (len(agent.model.schema.feature_names) + 1)
     draws = int(np.clip(_MOST_NUMBERS // size, _FEWEST_DRAWS, _DRAWS))
     return table(sites(agent, agent.to_arviz(draws=draws, groups=[])))
 
 
-def sites(agent: Agent, data: Any) -> dict[Any, xr.DataArray]:
+def sites(agent: Agent, data: xr.DataTree) -> dict[ColumnName, xr.DataArray]:
     """Each site's draws. A network has no sites, and gives each arm's reward averaged over recent contexts."""
     found = dict(data.posterior.data_vars)
     if isinstance(agent.model, Model):
@@ -30,7 +30,7 @@ def sites(agent: Agent, data: Any) -> dict[Any, xr.DataArray]:
     return {name: site.mean(set(site.dims) - {"chain", "draw", "arm"}) for name, site in found.items()}
 
 
-def table(posterior: dict[Any, xr.DataArray]) -> dict[str, list[Any]]:
+def table(posterior: dict[ColumnName, xr.DataArray]) -> dict[str, list[object]]:
     """Each scalar's mean, sd and 5% and 95% quantiles, to the digits that its sd makes worth showing."""
     rows = []
     for site in posterior.values():

@@ -6,11 +6,13 @@ import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
 
 from bayesbandits import __version__
 from bayesbandits.agent.agent import Agent
@@ -73,7 +75,7 @@ def _arm_pictures(agent: Agent) -> Iterator[Picture]:
         yield _picture("Each arm's share of the rows.", posterior_plots.pull_shares(agent).figure)
 
 
-def _fit_pictures(data: Any) -> Iterator[Picture]:
+def _fit_pictures(data: xr.DataTree) -> Iterator[Picture]:
     if not hasattr(data, "posterior_predictive"):
         return
     if np.isin(data.observed_data["y"], (0, 1)).all():
@@ -84,7 +86,7 @@ def _fit_pictures(data: Any) -> Iterator[Picture]:
         yield _picture(caption, arviz_plots.distribution_plot(data))
 
 
-def _site_pictures(agent: Agent, data: Any) -> Iterator[Picture]:
+def _site_pictures(agent: Agent, data: xr.DataTree) -> Iterator[Picture]:
     """A forest plot for each site, since sites differ in scale."""
     for name, site in list(posterior.sites(agent, data).items())[:_MOST_SITES]:
         names = element_names(site.isel(chain=0, draw=0))
@@ -99,7 +101,7 @@ def _site_pictures(agent: Agent, data: Any) -> Iterator[Picture]:
         yield picture
 
 
-def _picture(caption: str, figure: Any) -> Picture:
+def _picture(caption: str, figure: Figure) -> Picture:
     svg = io.StringIO()
     # Text stays text, so that the browser's fonts draw labels in any script.
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):

@@ -81,6 +81,12 @@ class Arms:
         """The names of the table's features."""
         return self.feature_schema.feature_names
 
+    def label(self, position: int) -> Label:
+        """The label of the arm at a position that is in use."""
+        label = self.labels[position]
+        assert label is not None
+        return label
+
     def position(self, label: object) -> int:
         """The position of the arm with this label."""
         if type(label) is str:
@@ -130,7 +136,7 @@ class Arms:
         grown = self.padded(position + 1)
         if grown.labels[position] is not None:
             raise ValueError(f"position {position} holds arm {grown.labels[position]!r}; choose a spare one")
-        table = ArmTable._make(map(np.array, grown.table))
+        table: ArmTable[np.ndarray] = ArmTable._make(map(np.array, grown.table))
         worth = _payoffs(None if payoff is None else [payoff], [label])
         table.value[position] = label if self.numeric else position
         table.payoff[position], table.features[position] = worth.item(), columns

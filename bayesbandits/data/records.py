@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 type Label = str | int | float
 
 
-class ArmTable[A: (np.ndarray, Array)](NamedTuple):
+class ArmTable[A: np.ndarray | Array](NamedTuple):
     """What a model may read of each arm. Without the leading axis, a single arm."""
 
     value: Float[A, " arms"]  # its number, such as a price; its position, if the arms are not numbers
@@ -40,14 +40,14 @@ class LiveArms(NamedTuple):
 NO_ARMS = LiveArms()
 
 
-class Request[A: (np.ndarray, Array)](NamedTuple):
+class Request[A: np.ndarray | Array](NamedTuple):
     """What a decision is asked for. With a leading axis of rows, a batch of them."""
 
     context: Float[A, "*arms width"]  # one for all arms, or one for each
     available: Bool[A, " arms"]
 
 
-class Rows[A: (np.ndarray, Array)](NamedTuple):
+class Rows[A: np.ndarray | Array](NamedTuple):
     """Observations, oldest first. Without the leading axis, a single one.
 
     Attributes:
@@ -82,7 +82,7 @@ class Rows[A: (np.ndarray, Array)](NamedTuple):
     @property
     def outcome(self) -> Float[A, " rows"]:
         """The first of the outcomes."""
-        return self.outcomes[..., 0]
+        return self.outcomes[..., 0]  # type: ignore[return-value]
 
     def take(self, index: ArrayLike | slice) -> Rows:
         """The rows that a slice, a mask or an array of positions selects."""
@@ -91,7 +91,7 @@ class Rows[A: (np.ndarray, Array)](NamedTuple):
     def padded(self, size: int) -> Rows[np.ndarray]:
         """Extend to `size` rows of NumPy arrays, with weightless copies of the last row."""
         held = len(self.arm)
-        grown = Rows._make(np.empty((size, *part.shape[1:]), part.dtype) for part in self)
+        grown: Rows[np.ndarray] = Rows._make(np.empty((size, *part.shape[1:]), part.dtype) for part in self)
         for buffer, part in zip(grown, self, strict=True):
             buffer[:held], buffer[held:] = part, part[-1] if held else 0
         grown.weight[held:] = 0

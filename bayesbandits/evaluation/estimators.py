@@ -1,15 +1,16 @@
 """IPS, self-normalised IPS and doubly robust estimates, their intervals, and whether the log supports them."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import xarray as xr
 from scipy.special import stdtrit
 
+from bayesbandits.data import TableLike
 from bayesbandits.data.keyed import columns_in_arm_order
 from bayesbandits.data.labels import NOWHERE, listed_in
 from bayesbandits.data.ledger import is_ledger
+from bayesbandits.data.records import Label
 from bayesbandits.evaluation.ledger import closed_rows
 from bayesbandits.evaluation.logged import Chooser, Logged, logged
 from bayesbandits.evaluation.reward_model import cross_fitted
@@ -24,15 +25,15 @@ class WeakEvidenceWarning(UserWarning):
 
 
 def evaluate(
-    policy: Any,
-    contexts: Any,
-    arms: Any = None,
-    rewards: Any = None,
-    propensities: Any = None,
+    policy: TableLike,
+    contexts: TableLike,
+    arms: TableLike = None,
+    rewards: TableLike = None,
+    propensities: TableLike = None,
     *,
-    available: Any = None,
-    labels: Any = None,
-    predictions: Any = None,
+    available: TableLike = None,
+    labels: TableLike = None,
+    predictions: TableLike = None,
     level: float = 0.95,
 ) -> xr.Dataset:
     """Estimate a policy's mean reward from a log that another policy made.
@@ -63,7 +64,7 @@ def evaluate(
     """
     if not 0 < level < 1:
         raise ValueError(f"level is {level!r}; pass a coverage between 0 and 1, such as 0.95")
-    retired: list[Any] = []
+    retired: list[Label] = []
     if is_ledger(contexts) or (arms is None and propensities is None):
         model = policy.model if isinstance(policy, Chooser) else None
         given = {"arm": arms, "propensity": propensities, "available": available}
@@ -108,7 +109,7 @@ def evaluate(
     )
 
 
-def _predicted(log: Logged, predictions: Any) -> np.ndarray:
+def _predicted(log: Logged, predictions: TableLike) -> np.ndarray:
     if predictions is None:
         return cross_fitted(log.features, log.arm, log.reward, log.policy.shape[1])
     predicted = np.asarray(columns_in_arm_order(predictions, log.labels, "predictions"), float)

@@ -6,12 +6,12 @@ import json
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from bayesbandits.data import BadCell, Schema, cells
+from bayesbandits.data import BadCell, Schema, TableLike, cells
 from bayesbandits.data.labels import NOWHERE, Lookup
 from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, is_ledger, ledger_contexts
 from bayesbandits.data.records import Label
@@ -21,14 +21,14 @@ from bayesbandits.models.base import BaseModel
 class Closed(NamedTuple):
     """The decisions that have been learned from."""
 
-    contexts: Any
-    arms: Any
-    rewards: Any
-    propensities: Any
-    available: Any
+    contexts: TableLike
+    arms: TableLike
+    rewards: TableLike
+    propensities: TableLike
+    available: TableLike
 
 
-def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], model: BaseModel | None) -> Closed:
+def closed_rows(ledger: TableLike, rewards: TableLike, given: dict[str, TableLike], model: BaseModel | None) -> Closed:
     """The rows whose window has closed. What is `given` by a column's name, unless None, stands in for that column."""
     if not is_ledger(ledger):
         raise ValueError("arms and propensities are missing; pass them, or pass `agent.decisions()` as the log")
@@ -49,7 +49,7 @@ def closed_rows(ledger: Any, rewards: Any, given: dict[str, Any], model: BaseMod
     if not kept.any():
         raise ValueError("no decision in this ledger has been learned yet; wait for outcomes, or for windows to close")
 
-    def closed(name: str, column: Any) -> Any:
+    def closed(name: str, column: TableLike) -> TableLike:
         """A column's closed rows. A series of the ledger's rows in another order is matched by its index."""
         column = ledger[name] if column is None else column
         if isinstance(column, pd.Series) and ledger.index.is_unique and set(column.index) == set(ledger.index):

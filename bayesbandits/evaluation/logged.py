@@ -1,16 +1,20 @@
 """The arguments of `evaluate`, checked and turned into arrays."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from bayesbandits.data import BadCell, Column, Schema, cells
+from bayesbandits.data import BadCell, Column, Schema, TableLike, cells
 from bayesbandits.data.arms import Arms
+from bayesbandits.data.cells import ColumnName
 from bayesbandits.data.keyed import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
 from bayesbandits.data.labels import NOWHERE, listed_in
+from bayesbandits.data.records import Label
 from bayesbandits.evaluation.ledger import EncodedContexts
+from bayesbandits.inference.history import History
+from bayesbandits.models.base import BaseModel
 
 _MAX_NUMBERS = 250_000_000  # 2 GB for the policy's probabilities
 _RUN = 100
@@ -20,10 +24,13 @@ _RUN = 100
 class Chooser(Protocol):
     """What evaluation reads from an `Agent`."""
 
-    model: Any
-    history: Any
+    @property
+    def model(self) -> BaseModel: ...
 
-    def probabilities(self, contexts: Any, available: Any = None) -> np.ndarray: ...
+    @property
+    def history(self) -> History: ...
+
+    def probabilities(self, contexts: TableLike, available: TableLike = None) -> np.ndarray: ...
 
 
 class Logged(NamedTuple):
@@ -36,18 +43,18 @@ class Logged(NamedTuple):
     features: Float[np.ndarray, "rows *arms features"]
     # Whether the policy is an agent that has learned from these very rows.
     seen: bool
-    labels: tuple[Any, ...]
+    labels: tuple[Label, ...]
 
 
 def logged(
-    policy: Any,
-    contexts: Any,
-    arms: Any,
-    rewards: Any,
-    propensities: Any,
-    available: Any,
-    labels: Any,
-    retired: list[Any],
+    policy: TableLike,
+    contexts: TableLike,
+    arms: TableLike,
+    rewards: TableLike,
+    propensities: TableLike,
+    available: TableLike,
+    labels: TableLike,
+    retired: list[Label],
 ) -> Logged:
     """Check everything cheap first, and only then ask an agent for its probabilities. It plays no `retired` arm."""
     reward, propensity = _numbers(rewards, "reward"), checked_propensities(propensities)
@@ -83,10 +90,12 @@ def logged(
     for row in np.flatnonzero((chances * ~offered).sum(1) > 1e-6)[:1]:
         raise BadCell(int(row), "policy", "it may play an arm that was not available; give that arm probability 0")
     seen = is_agent and _was_learned(policy, known, encoded, arm, reward)
-    return Logged(chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen, known.labels)
+    return Logged(
+        chances, arm, reward, propensity, np.asarray(schema.features(encoded, np), float), seen, known.live.labels
+    )
 
 
-def checked_propensities(given: Any) -> np.ndarray:
+def checked_propensities(given: TableLike) -> np.ndarray:
     """Propensities as an array; an error names the first row with an impossible one."""
     propensity = _numbers(given, "propensity")
     for row in np.flatnonzero((propensity <= 0) | (propensity > 1 + 1e-9))[:1]:
@@ -95,20 +104,20 @@ def checked_propensities(given: Any) -> np.ndarray:
     return propensity
 
 
-def _numbers(given: Any, name: str) -> np.ndarray:
+def _numbers(given: TableLike, name: str) -> np.ndarray:
     numbers = Column(name).encode_many(cells.as_column(given, f"the {name} column"))
     for row in np.flatnonzero(np.isnan(numbers))[:1]:
         raise BadCell(int(row), name, "the cell is empty or NaN; fill it in or drop that row")
     return numbers
 
 
-def _given_policy(policy: Any, labels: Any, count: int) -> tuple[np.ndarray, Arms]:
+def _given_policy(policy: TableLike, labels: TableLike, count: int) -> tuple[np.ndarray, Arms]:
     frame, keys = cells.as_frame(policy), keys_of(policy)
     if frame is not None or getattr(policy, "ndim", 1) == 2:
         keys = frame.columns if frame is not None else keys_of(policy.T)
-        policy = policy if labels is None else columns_in_arm_order(policy, Arms.of(labels).labels, "policy")
+        policy = policy if labels is None else columns_in_arm_order(policy, Arms.of(labels).live.labels, "policy")
     elif keys is not None:
-        policy = in_arm_order(policy, keys if labels is None else Arms.of(labels).labels, "policy")
+        policy = in_arm_order(policy, keys if labels is None else Arms.of(labels).live.labels, "policy")
     try:
         chances = np.asarray(policy, float)
     except TypeError, ValueError:
@@ -130,19 +139,19 @@ def _given_policy(policy: Any, labels: Any, count: int) -> tuple[np.ndarray, Arm
     return chances, known
 
 
-def _schema_of(contexts: Any) -> Schema:
+def _schema_of(contexts: TableLike) -> Schema:
     if contexts is None or cells.columns_of(contexts) is not None:
         return Schema.of(contexts)
     shape = np.shape(contexts)
     return Schema(shape[-1] if len(shape) > 1 else int(bool(shape) and contexts[0] is not None))
 
 
-def _offered(available: Any, known: Arms, arm: np.ndarray) -> Bool[np.ndarray, "rows arms"]:
+def _offered(available: TableLike, known: Arms, arm: np.ndarray) -> Bool[np.ndarray, "rows arms"]:
     """A mask from a mask, or from each row's list of labels, where None stands for all."""
     shape = (len(arm), len(known))
     if available is None:
         return np.ones(shape, bool)
-    available = mask_in_arm_order(available, known.labels)
+    available = mask_in_arm_order(available, known.live.labels)
     if cells.is_cell(available) or len(available) != len(arm):
         raise ValueError(f"available needs an entry for each of the {len(arm)} rows: a list of labels, or a mask")
     rows = available.to_numpy() if hasattr(available, "to_numpy") else available
@@ -157,12 +166,12 @@ def _offered(available: Any, known: Arms, arm: np.ndarray) -> Bool[np.ndarray, "
     return offered
 
 
-def _mask(labels: Sequence[Any] | None, known: Arms, row: int) -> np.ndarray:
+def _mask(labels: Sequence[Label] | None, known: Arms, row: int) -> np.ndarray:
     if labels is None:
         return np.ones(len(known), bool)
     if isinstance(labels, str):
         found = [(known.lookup.find_spelled(entry), entry) for entry in listed_in(labels, known.lookup)]
-        labels = [entry if position == NOWHERE else known.labels[position] for position, entry in found]
+        labels = [entry if position == NOWHERE else known.label(position) for position, entry in found]
     if cells.is_cell(labels):
         raise BadCell(row, "available", f"{labels!r} is not a list; pass a list of labels for each row")
     mask = np.zeros(len(known), bool)
@@ -179,7 +188,7 @@ def _agent_policy(agent: Chooser, encoded: np.ndarray, offered: np.ndarray) -> n
     _, first, back = np.unique(_keys(rounds), return_index=True, return_inverse=True)
     schema = agent.model.schema
     if not schema.width:
-        contexts: Any = [None] * len(first)
+        contexts: TableLike = [None] * len(first)
     elif not schema.columns:
         contexts = encoded[first]
     else:
@@ -189,7 +198,7 @@ def _agent_policy(agent: Chooser, encoded: np.ndarray, offered: np.ndarray) -> n
     return np.asarray(agent.probabilities(contexts, None if offered.all() else offered[first]))[back]
 
 
-def _table(schema: Schema, encoded: np.ndarray) -> dict[Any, np.ndarray]:
+def _table(schema: Schema, encoded: np.ndarray) -> dict[ColumnName, np.ndarray]:
     """Columns that encode to the same again. An unseen level must not come back as an empty cell."""
     table = schema.decode(encoded)
     for at, column in enumerate(schema.columns):

@@ -66,7 +66,7 @@ def expansion(structure: Structure, arms: ArmTable, rows: Rows) -> Callable[...,
                 inside &= tile.arm == tile.arm[0]
                 tile = tile._replace(arm=tile.arm[0])
             tile = tile._replace(weight=tile.weight * inside)
-            axes = Rows._make(None if by_arm and name == "arm" else 0 for name in Rows._fields)
+            axes: Rows = Rows._make(None if by_arm and name == "arm" else 0 for name in Rows._fields)
             weights, value, slope, on_shared, on_own, bent_shared, bent_own = jax.vmap(terms, (axes,))(tile)
 
             def to_arms(blocks: Array, right: Array) -> Array:

@@ -90,7 +90,7 @@ class Chunk:
             if numbers is not None and numbers.min() >= MOST_SECONDS / 1000:
                 return numbers / 1000.0 ** np.floor(np.log10(numbers / MOST_SECONDS) / 3 + 1)
             try:
-                return seconds_of(texts, name, form)[codes]
+                return seconds_of(texts[: codes.max() + 1], name, form)[codes]
             except BadCell as bad:
                 fix = "pass its form, such as --time-format '%d/%m/%Y %H:%M', or --time none to do without times"
                 raise BadCell(int(np.argmax(codes == bad.row)), name, f"{bad.problem}; {fix}") from None

@@ -1,5 +1,6 @@
 """CSV files, read as text: the header is the first row that holds the wanted columns."""
 
+import _csv
 import bz2
 import codecs
 import contextlib
@@ -9,10 +10,10 @@ import gzip
 import itertools
 import lzma
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from compression import zstd
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, looks_like_number, tidy
 from bayesbandits.logs.totals import total_among_last
 
-OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
+OPENERS: dict[str, Callable[..., IO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": zstd.open}
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 100
 _SAMPLE_ROWS = 2000
@@ -60,7 +61,7 @@ class CsvFile:
         yield b"" if block.endswith("\n") else b"\n"
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[TextIO]:
+    def _opened(self) -> Iterator[IO[str]]:
         try:
             encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
             with OPENERS.get(self.path.suffix.lower(), open)(self.path, "rt", encoding=encoding) as text:
@@ -161,5 +162,5 @@ class CsvFile:
         return (row + [""] * len(header))[: len(header)]
 
 
-def _dialect(separator: str, strict: bool) -> Any:
+def _dialect(separator: str, strict: bool) -> _csv.Dialect:
     return csv.reader([], delimiter=separator, skipinitialspace=True, strict=strict).dialect

@@ -1,10 +1,10 @@
 """Optional dependencies."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require(module: str, extra: str, purpose: str) -> ModuleType:
     """Import a module, or name the extra that installs it."""
     try:
         return importlib.import_module(module)

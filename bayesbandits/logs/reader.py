@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from bayesbandits.data import Schema, cells
+from bayesbandits.data.cells import TableLike
 from bayesbandits.data.labels import loosely
 from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, has_ledger_columns
 from bayesbandits.data.records import Label
@@ -23,13 +24,16 @@ from bayesbandits.logs.spelling import Spelling, tidy
 from bayesbandits.logs.survey import Survey, is_time, role_by_name
 from bayesbandits.models.base import BaseModel
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 _SAMPLE = 200
 # Dates that describe a person or a product, and so are not when the decision was made.
 _OTHER_TIME = re.compile(r"birth|\bdob\b|sign.?up|regist|join|since|expir|releas|publish", re.IGNORECASE)
 
 
 def read_log(
-    source: Any,
+    source: TableLike,
     arm: str,
     outcome: str,
     context: Sequence[str] | None = None,
@@ -43,7 +47,7 @@ def read_log(
     encoding: str = "utf-8",
     decimal: str | None = None,
     missing: Sequence[str] = (),
-    client: Any = None,
+    client: Client | None = None,
 ) -> Log:
     """Open a log of any size. Only its header is read until the rows are needed.
 
@@ -78,7 +82,7 @@ class Log:
     outcome: str
     context_names: tuple[str, ...] | None = None
     categorical: tuple[str, ...] = ()
-    client: Any = None
+    client: Client | None = None
     # Columns with another role, such as the propensity, which are therefore no context.
     reserved: tuple[str, ...] = ()
     time: str | None = None

@@ -11,18 +11,22 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import narwhals.stable.v2 as nw
 import pandas as pd
 
 from bayesbandits.data import cells
+from bayesbandits.data.cells import TableLike
 from bayesbandits.logs.chunks import BadLog, Chunk, Part
 from bayesbandits.logs.csv_files import OPENERS, CsvFile
 from bayesbandits.logs.decimal_marks import Marks, Settled
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling
 from bayesbandits.logs.typed_parts import FrameRows, ParquetRows
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _LOG_NAME = re.compile(rf".*\.(parquet|pq|[ct]sv({'|'.join(map(re.escape, OPENERS))})?)", re.IGNORECASE)
 # In a folder, these would be rows that go missing, and those are surely no rows.
@@ -41,13 +45,13 @@ class Source:
 
     name: str
     header: list[str]
-    parts: list[Any]
+    parts: list[Any]  # each a `Part`, or a Dask task that gives one
     delayed: bool = False
     # What each part is read through, such as a filter of its rows.
     through: Callable[[Part], Part] | None = None
 
     @classmethod
-    def of(cls, source: Any, wanted: Sequence[str], encoding: str, spelling: Spelling, name: str = "") -> Source:
+    def of(cls, source: TableLike, wanted: Sequence[str], encoding: str, spelling: Spelling, name: str = "") -> Source:
         """A file, a folder, a glob pattern, a list of those, or a frame. `wanted` marks a CSV file's header."""
         if nw.dependencies.is_dask_dataframe(source):
             rows = require("dask", "dask", "a Dask frame").delayed(FrameRows)
@@ -84,7 +88,7 @@ class Source:
         """The number of rows, found by reading one column."""
         return sum(chunk.size for chunk in self.chunks([name]))
 
-    def total[T](self, summarise: Callable[[Part], T], client: Any = None) -> T:
+    def total[T](self, summarise: Callable[[Part], T], client: Client | None = None) -> T:
         """The sum of `summarise` over the parts. With a client, Dask repeats the work of a worker that is lost."""
         if client is None:
             return functools.reduce(operator.add, map(summarise, self._here()))

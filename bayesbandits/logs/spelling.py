@@ -5,12 +5,14 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self, cast
 
 import numpy as np
 
 from bayesbandits.data import BadCell, cells
+from bayesbandits.data.cells import Cell
 from bayesbandits.data.labels import NOWHERE, Lookup
+from bayesbandits.data.records import Label
 
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _AMOUNT = re.compile(
@@ -30,7 +32,7 @@ _ENOUGH_CELLS = 2000
 FORMULA = re.compile(r"'*[=+\-@]")
 
 
-def tidy(cell: Any) -> str:
+def tidy(cell: Cell) -> str:
     """A cell as text, without surrounding space and with its accents in one form."""
     if not isinstance(cell, str):
         return "" if cells.is_empty(cell) else str(whole(cell))
@@ -190,33 +192,33 @@ class Spelling:
         is_quantity = _QUANTITY.fullmatch(_ascii(text)) and looks_like_number(text)
         return whole(self.number(text)) if is_quantity else None
 
-    def matching(self, texts: Sequence[str], labels: Sequence[Any]) -> list[Any]:
+    def matching(self, texts: Sequence[str], labels: Sequence[Label | None]) -> list[Label]:
         """The label that each text spells; a text that spells none is returned as it is."""
         known = {tidy(str(label)): label for label in labels if label is not None}
         lookup, has_numbers = Lookup(labels), any(map(cells.is_number, labels))
 
-        def label_of(text: str) -> Any:
+        def label_of(text: str) -> Label:
             if text in known:
                 return known[text]
             # A float would merge long whole numbers.
             is_number = has_numbers and looks_like_number(text)
             position = lookup.find(int(text) if text.isdecimal() else self.number(text)) if is_number else NOWHERE
             position = lookup.find_spelled(text) if position == NOWHERE else position
-            return text if position == NOWHERE else labels[position]
+            return text if position == NOWHERE else cast(Label, labels[position])
 
         return [label_of(text) for text in texts]
 
 
-def labels_from(texts: Sequence[str], spelling: Spelling) -> list[Any]:
+def labels_from(texts: Sequence[str], spelling: Spelling) -> list[Label]:
     """Arms as they were typed: numbers if every text is one, and otherwise names."""
     numbers = [spelling.quantity(text) for text in texts]
     if None in numbers:
         return list(texts)
-    first: dict[Any, str] = {}
+    first: dict[float | None, str] = {}
     for text, number in zip(texts, numbers, strict=True):
         if first.setdefault(number, text) != text:
             raise ValueError(
                 f"the arms {first[number]!r} and {text!r} are the same number; list the numbers in --arms, "
                 "or name the arm column in --categorical to keep them apart"
             )
-    return numbers
+    return cast(list[Label], numbers)

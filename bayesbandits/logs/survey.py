@@ -7,12 +7,13 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from bayesbandits.data import MAX_LEVELS, Column
+from bayesbandits.data.cells import Cell
 from bayesbandits.data.labels import loosely
+from bayesbandits.data.records import Label
 from bayesbandits.logs.chunks import BadLog, Chunk, Part
 from bayesbandits.logs.spelling import Spelling, labels_from, looks_like_number
 from bayesbandits.logs.totals import SummaryRows
@@ -160,7 +161,7 @@ class Tally:
         """The column as a model's context."""
         if categorical or not self.holds_numbers:
             _warn_of_twins(name, self.texts)
-            levels: list[Any] = list(self.texts)
+            levels: list[Cell] = list(self.texts)
             if self.declared_category and not categorical:
                 # Numbers again, so that they sort as they do in the frame.
                 with contextlib.suppress(ValueError):
@@ -170,7 +171,7 @@ class Tally:
             raise BadLog(self.stray)
         return Column.of_moments(name, self.mean, self.sd, self.empty > 0)
 
-    def arms(self, name: str, spelling: Spelling, categorical: bool) -> list[Any]:
+    def arms(self, name: str, spelling: Spelling, categorical: bool) -> list[Label]:
         """The column's labels, sorted."""
         labels = list(self.texts) if categorical else labels_from(list(self.texts), spelling)
         if len(labels) > (_MAX_PRICES if any(isinstance(label, float) for label in labels) else MAX_ARMS):

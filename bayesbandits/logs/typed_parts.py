@@ -7,15 +7,19 @@ import json
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from bayesbandits.data.cells import Cell
 from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import CELLS, BadLog, Chunk, positions
 from bayesbandits.logs.extras import require
 from bayesbandits.logs.spelling import Spelling, tidy
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 # A large file is split, so that a cluster can share it.
 _PART_ROWS = 2_000_000
@@ -36,7 +40,7 @@ class ParquetRows:
     def split(self) -> list[ParquetRows]:
         """The whole file, as parts of bounded size."""
         with self._query(f"SELECT count(*) FROM {_READ}") as result:
-            count = result.fetchone()[0]
+            count = result.fetchall()[0][0]
         return [dataclasses.replace(self, start=start) for start in range(0, max(count, 1), _PART_ROWS)]
 
     def header(self) -> list[str]:
@@ -99,7 +103,7 @@ class ParquetRows:
         return {key: value for key, value in found.items() if key and loosely(key) not in map(loosely, own)}
 
     @contextlib.contextmanager
-    def _query(self, sql: str) -> Iterator[Any]:
+    def _query(self, sql: str) -> Iterator[DuckDBPyConnection]:
         duckdb = require("duckdb", "logs", "reading Parquet")
         # One thread reads ahead of the consumer by only one row group, which bounds the memory.
         with duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1}) as connection:
@@ -147,7 +151,7 @@ def _is_text(column: pd.Series) -> bool:
     return pd.api.types.infer_dtype(column) == "string"
 
 
-def _as_text(cell: Any) -> str:
+def _as_text(cell: Cell) -> str:
     return str(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 

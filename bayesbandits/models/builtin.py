@@ -4,9 +4,8 @@ import copy
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +14,12 @@ import numpyro.distributions as dist
 from jaxtyping import Array
 
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.data import Schema
-from bayesbandits.data.arms import Arms
+from bayesbandits.data import Schema, TableLike
+from bayesbandits.data.arms import Arms, ArmsLike
+from bayesbandits.data.checks import positive_number
 from bayesbandits.data.records import Rows
 from bayesbandits.models.analysis.traced import TracedModel
-from bayesbandits.models.base import FIRST_EDITION
+from bayesbandits.models.base import FIRST_EDITION, Recipe
 from bayesbandits.models.model import Model
 from bayesbandits.models.recipes import notes_given_settings
 
@@ -47,9 +47,11 @@ class Regression:
     # Whether an empty number has an effect of its own even where the example had none.
     gaps: bool = True
 
-    def __call__(self, context: Any, arm: Any, position: Array, n_arms: int, features: Array | None = None) -> None:
+    def __call__(
+        self, context: TableLike, arm: Array, position: Array, n_arms: int, features: Array | None = None
+    ) -> None:
         noise_sd, (wide, narrow) = self._scales()
-        score: Any = 0.0
+        score: Array | float = 0.0
         if features is not None:
             # The arms' features explain most of what sets them apart, which is a new arm's warm start.
             with numpyro.plate("arm_feature", len(features)):
@@ -76,7 +78,7 @@ class Regression:
     def learns_its_unit(self) -> bool:
         return self.family == "linear" and self.noise_sd is None and self.prior_sd is None
 
-    def _effects(self, site: str, plate: str, inputs: Array, sd: Any, position: Array, n_arms: int) -> Array:
+    def _effects(self, site: str, plate: str, inputs: Array, sd: Array | float, position: Array, n_arms: int) -> Array:
         """The inputs times their weights, which each arm has for itself unless slopes are shared."""
         with numpyro.plate(plate, len(inputs)):
             if self.shared_slope:
@@ -84,7 +86,7 @@ class Regression:
             with numpyro.plate("arm", n_arms):
                 return jnp.sum(numpyro.sample(site, dist.Normal(0.0, sd))[position] * inputs)
 
-    def _scales(self) -> tuple[Any, tuple[Any, Any]]:
+    def _scales(self) -> tuple[Array | float | None, tuple[Array | float, ...]]:
         noise_sd, (wide, narrow) = self.noise_sd, _DEFAULT_SDS[self.family]
         if self.learns_its_unit:
             prior = dist.InverseGamma(_NOISE_SHAPE, (_NOISE_SHAPE - 1) * self.unit**2)
@@ -102,7 +104,7 @@ class Regression:
 class BuiltIn(Model):
     """A model that can be stored as its name and settings. Equal ones share their analysis and their compiles."""
 
-    def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: tuple[str, dict[str, Any]]) -> None:
+    def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: Recipe) -> None:
         self.recipe = recipe
         coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names, _GAP_PLATE: schema.gap_names}
         super().__init__(fn, arms, schema, coords=coords)
@@ -131,27 +133,28 @@ class BuiltIn(Model):
 
 @functools.lru_cache(maxsize=8)
 def _in_units(model: BuiltIn, origin: float, unit: float) -> Model:
-    regression: Any = model.fn
+    regression = cast(Regression, model.fn)
     return Model(
         dataclasses.replace(regression, origin=origin, unit=unit), model.arms, model.schema, coords=model._coords
     )
 
 
 @functools.lru_cache(maxsize=64)
-def _shared_traced(fn: Any, schema: Schema, count: int, features: int, payoff: bool, edition: int) -> TracedModel:
+def _shared_traced(
+    fn: Callable[..., None], schema: Schema, count: int, features: int, payoff: bool, edition: int
+) -> TracedModel:
     arms = Arms.of(count, [[0.0] * features] * count if features else None, [1.0] * count if payoff else None)
     anchor = ("baseline" if features else "intercept") if getattr(fn, "learns_its_unit", False) else None
     return TracedModel(fn, schema, arms, anchor, edition)
 
 
-def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff: Any, **settings: Any) -> Model:
+def _regression(
+    family: str, arms: ArmsLike, context: TableLike, arm_features: TableLike, payoff: TableLike, **settings: Any
+) -> Model:
     arms, schema = Arms.of(arms, arm_features, payoff), Schema.of(context)
     for name in ("noise_sd", "prior_sd"):
-        value = settings.get(name)
-        if value is not None:
-            if isinstance(value, bool) or not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
-                raise ValueError(f"{name} is {value!r}; pass a positive number, or None for the default")
-            settings[name] = float(value)
+        if settings.get(name) is not None:
+            settings[name] = positive_number(settings[name], name)
     settings |= {name: bool(settings[name]) for name in ("intercept", "shared_slope")}
     if not (settings["intercept"] or schema.width or arms.feature_names):
         raise ValueError("with intercept=False and no context there is nothing to learn; pass a context, or keep it")
@@ -160,15 +163,15 @@ def _regression(family: str, arms: Any, context: Any, arm_features: Any, payoff:
 
 @notes_given_settings
 def linear(
-    arms: Any,
-    context: Any = None,
+    arms: ArmsLike,
+    context: TableLike = None,
     noise_sd: float | None = None,
     *,
     prior_sd: float | None = None,
     intercept: bool = True,
     shared_slope: bool = False,
-    arm_features: Any = None,
-    payoff: Any = None,
+    arm_features: TableLike = None,
+    payoff: TableLike = None,
 ) -> Model:
     """Normal outcomes whose mean is linear in the context, with an intercept and slopes for each arm.
 
@@ -184,6 +187,13 @@ def linear(
         shared_slope: whether all arms have the same slopes.
         arm_features: a row for each arm. Their slopes are shared, which gives a new arm a warm start.
         payoff: each arm's value per unit of outcome, such as its price.
+
+    Returns:
+        A `bb.Model`, which can be stored without its code.
+
+    Example:
+        >>> linear(["old", "new"], context={"age": [20, 60], "device": ["phone", "desk"]}).method
+        'conjugate normal-inverse-gamma (exact)'
     """
     settings = {"noise_sd": noise_sd, "prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
     return _regression("linear", arms, context, arm_features, payoff, **settings)
@@ -191,64 +201,48 @@ def linear(
 
 @notes_given_settings
 def logistic(
-    arms: Any,
-    context: Any = None,
+    arms: ArmsLike,
+    context: TableLike = None,
     *,
     prior_sd: float | None = None,
     intercept: bool = True,
     shared_slope: bool = False,
-    arm_features: Any = None,
-    payoff: Any = None,
+    arm_features: TableLike = None,
+    payoff: TableLike = None,
 ) -> Model:
     """Outcomes of 0 or 1 whose logit is linear in the context. The arguments are those of `linear`.
 
     By default an intercept's prior standard deviation is 3 and a slope's is 1.
     """
-    return _regression(
-        "logistic",
-        arms,
-        context,
-        arm_features,
-        payoff,
-        prior_sd=prior_sd,
-        intercept=intercept,
-        shared_slope=shared_slope,
-    )
+    settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
+    return _regression("logistic", arms, context, arm_features, payoff, **settings)
 
 
 @notes_given_settings
 def poisson(
-    arms: Any,
-    context: Any = None,
+    arms: ArmsLike,
+    context: TableLike = None,
     *,
     prior_sd: float | None = None,
     intercept: bool = True,
     shared_slope: bool = False,
-    arm_features: Any = None,
-    payoff: Any = None,
+    arm_features: TableLike = None,
+    payoff: TableLike = None,
 ) -> Model:
     """Counts whose log rate is linear in the context. The arguments are those of `linear`.
 
     By default an intercept's prior standard deviation is 5 and a slope's is 1.
     """
-    return _regression(
-        "poisson",
-        arms,
-        context,
-        arm_features,
-        payoff,
-        prior_sd=prior_sd,
-        intercept=intercept,
-        shared_slope=shared_slope,
-    )
+    settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
+    return _regression("poisson", arms, context, arm_features, payoff, **settings)
 
 
-def _success_rates(context: None, arm: Any, position: Array, n_arms: int) -> None:
+def _success_rates(context: None, arm: Array, position: Array, n_arms: int) -> None:
     with numpyro.plate("arm", n_arms):
         rate = numpyro.sample("rate", dist.Beta(1.0, 1.0))
     numpyro.sample("y", dist.Bernoulli(rate[position]))
 
 
-def bernoulli(arms: Any, *, payoff: Any = None) -> Model:
+def bernoulli(arms: ArmsLike, *, payoff: TableLike = None) -> Model:
     """Outcomes of 0 or 1 with no context: a Beta(1, 1) success rate for each arm, times its `payoff` if given."""
     return BuiltIn(_success_rates, Arms.of(arms, None, payoff), Schema(), ("bernoulli", {}))

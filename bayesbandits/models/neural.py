@@ -2,7 +2,6 @@
 
 import copy
 import math
-import numbers
 from typing import Any, Literal
 
 import numpy as np
@@ -12,8 +11,9 @@ from bayesbandits.beliefs.neural.base import NeuralBelief, Settings
 from bayesbandits.beliefs.neural.inputs import Encoder
 from bayesbandits.beliefs.neural.network import Body, Network, built_in_body
 from bayesbandits.beliefs.neural.outcomes import Binary, Normal
-from bayesbandits.data import Schema
-from bayesbandits.data.arms import Arms
+from bayesbandits.data import Schema, TableLike
+from bayesbandits.data.arms import Arms, ArmsLike
+from bayesbandits.data.checks import one_of, positive_number, whole_number
 from bayesbandits.data.records import Rows
 from bayesbandits.inference.neural.base import NeuralInference
 from bayesbandits.inference.neural.full import GaussNewton
@@ -34,8 +34,8 @@ _DEFAULTS = {
 @notes_given_settings
 @in_float64
 def neural(
-    arms: Any,
-    context: Any,
+    arms: ArmsLike,
+    context: TableLike,
     outcome: Literal["normal", "binary"] = "normal",
     network: nnx.Module | None = None,
     *,
@@ -46,8 +46,8 @@ def neural(
     learning_rate: float | None = None,
     replay: int = 16_384,
     shared_head: bool = False,
-    arm_features: Any = None,
-    payoff: Any = None,
+    arm_features: TableLike = None,
+    payoff: TableLike = None,
     seed: int = 0,
 ) -> NeuralModel:
     """A network that learns each arm's expected outcome, with uncertainty from its gradients.
@@ -78,9 +78,8 @@ def neural(
         >>> model.prior().n_arms
         2
     """
-    for name, value, choices in [("outcome", outcome, ("normal", "binary")), ("form", form, tuple(_FORMS))]:
-        if value not in choices:
-            raise ValueError(f"{name} is {value!r}; pass {' or '.join(map(repr, choices))}")
+    one_of(outcome, "outcome", "normal", "binary")
+    one_of(form, "form", *_FORMS)
     if network is not None and (depth is not None or (width is not None and form == "default")):
         raise ValueError("`width` and `depth` size the built-in network; leave them out when you pass `network`")
     given = {"width": width, "depth": depth, "learning_rate": learning_rate}
@@ -88,14 +87,9 @@ def neural(
     options |= {name: value for name, value in given.items() if value is not None}
     options |= {"regularisation": regularisation, "replay": replay, "seed": seed}
     for name, least, most in [("width", 1, 2**20), ("depth", 0, 64), ("replay", 1, 2**30), ("seed", 0, 2**63 - 1)]:
-        number = options[name]
-        if isinstance(number, bool) or not isinstance(number, numbers.Integral) or not least <= int(number) <= most:
-            raise ValueError(f"{name} is {number!r}; pass a whole number from {least} to {most:,}")
-        options[name] = int(number)
+        options[name] = whole_number(options[name], name, least, most)
     for name in ("regularisation", "learning_rate"):
-        if not isinstance(options[name], numbers.Real) or not 0 < options[name] < math.inf:
-            raise ValueError(f"{name} is {options[name]!r}; pass a positive number")
-        options[name] = float(options[name])
+        options[name] = positive_number(options[name], name)
     options |= {"outcome": outcome, "form": form, "shared_head": bool(shared_head)}
     return NeuralModel(Arms.of(arms, arm_features, payoff), Schema.of(context), network, options)
 
@@ -109,9 +103,13 @@ class NeuralModel(BaseModel):
         self.arms, self.schema, self._options, self._network, self.edition = arms, schema, options, network, edition
         self.recipe = ("neural", options) if network is None else None
         paper = options["form"] == "paper"
-        scaling: Any = "plain" if paper else "ranked" if network is None else "squashed"
+        scaling: Literal["plain", "ranked", "squashed"] = (
+            "plain" if paper else "ranked" if network is None else "squashed"
+        )
         # A user's network has the inputs that it was built for, and none to spare.
-        gaps: Any = "filled" if edition == FIRST_EDITION else "marked" if network is None else "skipped"
+        gaps: Literal["filled", "marked", "skipped"] = (
+            "filled" if edition == FIRST_EDITION else "marked" if network is None else "skipped"
+        )
         self.needed_columns = tuple(int(at) for group in schema.gap_columns for at in group if gaps == "skipped")
         self._encoder = Encoder(schema, len(arms.feature_names), scaling, gaps)
         if not self._encoder.size:
@@ -158,7 +156,7 @@ class NeuralModel(BaseModel):
             f"  training: on the latest {options['replay']:,} rows"
         )
 
-    def _empty_advice(self, name: Any) -> str:
+    def _empty_advice(self, name: object) -> str:
         return f"put an empty {name!r} in the example table, and give the network one more input"
 
     def _built_in(self, paper: bool) -> Body:
@@ -169,7 +167,7 @@ class NeuralModel(BaseModel):
         self._check_network(trunk, width + 1 if depth else inputs + 1, len(self.arms))
         return built_in_body(inputs, width, depth, self._options["seed"], paper, self._encoder.gap_inputs)
 
-    def _custom(self, network: Any) -> Body:
+    def _custom(self, network: object) -> Body:
         inputs, arms = self._encoder.size, len(self.arms)
         if not isinstance(network, nnx.Module):
             raise ValueError(f"network is {network!r:.80}; pass an instance of a flax.nnx.Module")

@@ -82,7 +82,7 @@ def _over_rows(
     task: _Task, planner: Planner, situation: Situation, seed: int, *values: np.ndarray, in_turn: bool, draws: int = 1
 ) -> tuple[np.ndarray, PyTree]:
     """Run a task on each row of a situation whose `context` and `available` have a leading axis of rows."""
-    columns = (situation.context, situation.available, *values)
+    columns: tuple[Array | np.ndarray, ...] = (situation.context, situation.available, *values)
     count, arms = situation.available.shape
     fitting = max(1, _NUMBERS_PER_CHUNK // (arms * max(draws, situation.context.shape[-1] + 8)))
     size = min(_LARGE_CHUNK if in_turn or count > 4 * _SMALL_CHUNK else _SMALL_CHUNK, 1 << fitting.bit_length() - 1)
@@ -163,7 +163,7 @@ class Batch:
         """Read the contexts from this copy of them, since their caller may change its own."""
         if self._inputs is not None:
             planner, situation, seed, arms = self._inputs
-            self._inputs = (planner, situation._replace(context=contexts), seed, arms)
+            self._inputs = (planner, situation._replace(context=contexts), seed, arms)  # type: ignore[arg-type]
 
     def propensity(self, number: int) -> float:
         """The chance that this decision's arm had of being chosen."""

@@ -19,7 +19,8 @@ from bayesbandits.runtime.programs import CHOICE, Program, Sizes, mask_bits, pro
 from bayesbandits.runtime.recording import FAILURES, Recording
 
 # An unread propensity may hold on to this much memory. Once the excess of all passes the budget, the oldest are
-# computed. A recording is long enough for its copy of the state to fit the allowance, within limits that bound a replay.
+# computed. A recording is long enough for its copy of the state to fit the allowance, within limits that bound
+# the cost of a replay.
 _ALLOWANCE, _BUDGET = 2048, 2**28
 _SHORTEST_RECORDING, _LONGEST_RECORDING = 256, 8192
 

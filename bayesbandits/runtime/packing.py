@@ -85,5 +85,5 @@ class Packing:
                 array = (part.view if leaf.dtype.itemsize == 8 else part.astype)(leaf.dtype).reshape(leaf.shape)
             else:
                 array = next(rest)
-            values.append(jax.random.wrap_key_data(array, impl=leaf.key_kind) if leaf.key_kind else array)
+            values.append(jax.random.wrap_key_data(jnp.asarray(array), impl=leaf.key_kind) if leaf.key_kind else array)
         return self.structure.unflatten(values)

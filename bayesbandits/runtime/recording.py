@@ -5,7 +5,7 @@ is how a propensity costs nothing until it is read, and how a failed or interrup
 """
 
 import threading
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -84,7 +84,7 @@ class Recording:
         with self._lock, jax.enable_x64(True):
             state, self._live = self._live or self._replayed(len(self.entries)), None
             state, answer = program.play(state, self._plan, np.frombuffer(message))
-            result = _number(answer)
+            result = int(_number(answer))
             if result not in FAILURES:
                 self.entries.append((program, message, result))
                 self._live = state
@@ -165,5 +165,5 @@ class Recording:
             self._start, self._plan, self.entries, self._cursor = (), (), [], None
 
 
-def _number(answer: jax.Array) -> Any:
+def _number(answer: jax.Array) -> float:
     return np.asarray(answer).item()  # Several microseconds quicker than int() or float().

@@ -7,6 +7,7 @@ import secrets
 import threading
 import zlib
 from collections.abc import Collection, Iterable, Iterator
+from typing import cast
 
 from bayesbandits.storage.encoding import decode, encode
 from bayesbandits.storage.events import KINDS, Event, Head, RowsIdentified, StateReplaced
@@ -82,7 +83,7 @@ class EventLog:
     def get[E: Event](self, kind: type[E]) -> tuple[int, E]:
         """The head, the setup or the snapshot, and the length of the log that it describes."""
         record = self.get_record(kind)
-        return record.position, self.event(record)  # type: ignore[return-value]
+        return record.position, cast(E, self.event(record))
 
     def get_record(self, kind: type[Event]) -> Record:
         """The same, not decoded."""
@@ -95,17 +96,21 @@ class EventLog:
         """The records past one position and up to another. Outside a transaction, others go on between its pages."""
         return itertools.chain.from_iterable(self._pages(after, last, self.head.identity))
 
+    def every_event(self, after: int, last: int) -> Iterator[tuple[int, Event]]:
+        """The same, decoded and with their positions."""
+        return ((record.position, self.event(record)) for record in self.records(after, last))
+
     def events[E: Event](self, after: int, last: int, *kinds: type[E]) -> Iterator[tuple[int, E]]:
-        """The same, decoded and with their positions; only those of some kinds, if any are given."""
+        """Only those of some kinds."""
         names = {kind.kind for kind in kinds}
-        chosen = (record for record in self.records(after, last) if not names or record.kind in names)
-        return ((record.position, self.event(record)) for record in chosen)  # type: ignore[misc]
+        chosen = (record for record in self.records(after, last) if record.kind in names)
+        return ((record.position, cast(E, self.event(record))) for record in chosen)
 
     def find(self, keys: Collection[str]) -> Iterator[Event]:
         """The events that have any of these keys, in order."""
         with self.transaction(write=False):
             positions = [at for at in self.store.find(keys) if type(at) is int and 0 < at <= self.length]
-        return (event for position in positions for _, event in self.events(position - 1, position))
+        return (event for position in positions for event in map(self.event, self.records(position - 1, position)))
 
     def event(self, record: Record) -> Event:
         """A checked record, decoded."""

@@ -289,6 +289,7 @@ def test_an_opened_file_keeps_its_settings_planner_and_notes(coins, path):
     with pytest.raises(ValueError, match="closed"):
         first.choose()
     second.update(None, ["c"], [1])
+    second.close()
     assert bb.Agent.load(shutil.copy(path, path.with_name("copy.db")), coins).choose().arm == "c"
 
 

@@ -180,7 +180,7 @@ def test_an_overridden_decision_teaches_the_arm_that_was_played(coins, agent_on,
         agent.observe(one, 1, arm="z")
     agent.observe(one, 1, arm="b")
     (later := other()).observe(rest, [1, 0], arm={rest[1].id: "c"})
-    later.choose_many(3)
+    later.choose_many(4)
     later.save(tmp_path / "agent.db")
     for each in (later, bb.Agent.load(tmp_path / "agent.db", replay=True)):
         assert counts(each).tolist() == [[1, 1, 0], [0, 0, 1]]

@@ -9,8 +9,8 @@ import pytest
 from scipy.special import expit
 
 import bayesbandits as bb
-from bayesbandits.inference import history
 from bayesbandits.cli.app import run
+from bayesbandits.inference import history
 from bayesbandits.logs import csv_files
 from bayesbandits.logs.learning import learn_from_log
 from bayesbandits.logs.reader import read_log

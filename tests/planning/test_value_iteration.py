@@ -11,6 +11,7 @@ import pytest
 import scipy.stats
 
 import bayesbandits as bb
+from bayesbandits.data.records import Request
 from bayesbandits.planners.value_iteration.grid import Grid
 from experiments import exact
 
@@ -219,8 +220,8 @@ def test_the_lattice_stays_exact_after_an_arm_is_added():
 
     for left, outcome in zip(range(6, 0, -1), (0, 1, 0, 0, 1, 1), strict=True):
         counts = tuple(zip(*(part.tolist() for part in agent.belief.beta_counts()), strict=True))
-        engine = agent._access.desk.learner.engine
+        live = agent._access.state.learner.live
         with jax.enable_x64(True):
-            values = engine.planner.scores(engine.situation(np.zeros(0), np.ones(3, bool)), None)
+            values = live.planner.scores(live.situation(Request(np.zeros(0), np.ones(3, bool))), None)
         np.testing.assert_allclose(values, [worth(counts, arm, left) for arm in range(3)])
         agent.observe(agent.choose(), outcome)

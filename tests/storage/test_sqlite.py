@@ -213,6 +213,7 @@ def test_events_keep_slots_units_candidates_and_several_outcomes():
         np.testing.assert_equal(vars(type(event)(**decode(encode(event.fields())))), vars(event))
 
 
+@pytest.mark.filterwarnings("ignore:the file holds 1 of the 2")
 def test_of_two_writers_that_observe_one_decision_the_first_in_the_log_counts(model, path):
     agent = bb.Agent.open(path, model)
     decision = agent.choose(available=["a"])

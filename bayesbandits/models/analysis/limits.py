@@ -1,8 +1,10 @@
 """How large a belief may be. A model that is too large is refused before any of its memory is taken."""
 
 import contextlib
+import contextvars
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +16,24 @@ MAX_SHARED = 5000
 MAX_BYTES = 4 * 10**9
 # Measured: learning a batch holds this many arrays of the belief's size at its peak.
 _WORKING_COPIES = 13
+# A snapshot holds three such arrays, and every command reads it whole.
+_STORABLE_BYTES = 320 * 10**6
+
+_must_be_stored = contextvars.ContextVar("must_be_stored", default=False)
 
 
 class TooLarge(ValueError):
     """A model's belief would not fit."""
+
+
+@contextlib.contextmanager
+def storable() -> Iterator[None]:
+    """Within this, a model is also refused if its agent would be too large to load for each command."""
+    token = _must_be_stored.set(True)
+    try:
+        yield
+    finally:
+        _must_be_stored.reset(token)
 
 
 def check_size(roles: Roles) -> None:
@@ -32,6 +48,8 @@ def check_size(roles: Roles) -> None:
     size = 8 * (shared**2 + roles.n_arms * own * (own + shared))
     if size > MAX_BYTES:
         problem = f"more than {MAX_BYTES / 1e9:g} GB"
+    elif size > _STORABLE_BYTES and _must_be_stored.get():
+        problem = f"{size / 1e9:.2f} GB, and the command line takes a belief of {_STORABLE_BYTES / 1e9:g} GB at most"
     elif _WORKING_COPIES * size > (memory := _memory()):
         problem = f"{_WORKING_COPIES * size / 1e9:.1f} GB of memory to learn, and there are {memory / 1e9:.1f}"
     else:
