@@ -96,6 +96,9 @@ class Agent:
         Args:
             contexts: A context for each row; for a model without one, the number of rows.
             available: One list of labels, a list for each row, or a boolean table with a column for each of `arms`.
+
+        Returns:
+            The decisions, with `arm`, `id` and `propensity` as arrays.
         """
         with self._access as state:
             encoded = inputs.contexts(state, contexts)
@@ -112,6 +115,11 @@ class Agent:
         Each place is a decision of its own among the arms not yet placed. Its propensity is the chance of that arm
         given the places above it, so the product of the propensities is the chance of the whole list. The list
         is one round, for `expire_after` and `half_life`.
+
+        Args:
+            context: As for `choose`.
+            k: The length of the list.
+            available: The labels to choose among; by default all.
         """
         with self._access as state:
             arms = state.arms
@@ -212,7 +220,13 @@ class Agent:
             state.name_context(tuple(titles))
 
     def add_arm(self, arm: Label, features: TableLike = None, payoff: float | None = None) -> None:
-        """Offer a new arm, keeping all that was learned. A retired label comes back with what was known of it."""
+        """Offer a new arm, keeping all that was learned. A retired label comes back with what was known of it.
+
+        Args:
+            arm: Its label.
+            features: Its row of features, if the model has `arm_features`.
+            payoff: Its value per unit of reward, if the model has payoffs.
+        """
         with self._access as state:
             windows.tick(state)
             state.add_arm(arm, features, payoff)
@@ -223,7 +237,11 @@ class Agent:
             state.retire_arm(arm)
 
     def predict(self, context: TableLike = None) -> xr.Dataset:
-        """Over `arm`: the expected reward's `mean` and `sd`, and the next outcome's `outcome_mean` and `outcome_sd`."""
+        """What each arm is expected to give in one round's context.
+
+        Returns:
+            Over `arm`: the expected reward's `mean` and `sd`, and the next outcome's `outcome_mean` and `outcome_sd`.
+        """
         with self._access as state:
             encoded = inputs.one_round(state, context)
             return reports.prediction(windows.belief(state), encoded, state.arms)

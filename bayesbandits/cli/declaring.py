@@ -116,7 +116,7 @@ def _arms(declared: Declared, log: Log) -> Arms:
     return Arms.of(labels, payoff=_payoff(declared, log, labels))
 
 
-def _payoff(declared: Declared, log: Log, labels: Sequence[Label]) -> dict[Label, float] | list[Label] | None:
+def _payoff(declared: Declared, log: Log, labels: Sequence[Label]) -> Mapping[Label, float] | Sequence[Label] | None:
     spelling, column = log.spelling, payoff_column(declared, log.source.header)
     if column is not None and loosely(column) == loosely(log.arm):
         return labels

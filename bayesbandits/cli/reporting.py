@@ -12,7 +12,7 @@ import jinja2
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from bayesbandits import __version__
 from bayesbandits.agent.agent import Agent
@@ -101,8 +101,9 @@ def _site_pictures(agent: Agent, data: xr.DataTree) -> Iterator[Picture]:
         yield picture
 
 
-def _picture(caption: str, figure: Figure) -> Picture:
-    svg = io.StringIO()
+def _picture(caption: str, drawn: Figure | SubFigure) -> Picture:
+    svg, figure = io.StringIO(), drawn.get_figure(root=True)
+    assert figure is not None
     # Text stays text, so that the browser's fonts draw labels in any script.
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None})

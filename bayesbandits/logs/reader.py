@@ -66,6 +66,15 @@ def read_log(
         decimal: The decimal mark, `"."` or `","`, for files whose cells do not show it.
         missing: Words that stand for an empty cell, such as `"NA"`.
         client: A `distributed.Client`, whose workers then read the rows. They must see the same paths.
+
+    Returns:
+        The log, whose `arms` and `context` build a model, and which `learn_from_log` learns.
+
+    Example:
+        >>> import pandas as pd
+        >>> daily = pd.DataFrame({"offer": ["a", "b"], "views": [1000, 900], "clicks": [12, 30]})
+        >>> read_log(daily, arm="offer", outcome="clicks", trials="views").arms
+        ['a', 'b']
     """
     context, categorical = None if context is None else _names(context), _names(categorical)
     wanted = [arm, outcome, *(context or ()), *categorical, *filter(None, [id, trials, weight])]
