@@ -15,6 +15,7 @@ from .data.records import Rows as Rows
 from .diagnostics.path import simulated_path as simulated_path
 from .envs.protocol import Env as Env
 from .evaluation import evaluate as evaluate
+from .inference.history import History as History
 from .inference.protocol import Density as Density
 from .inference.protocol import Draws as Draws
 from .inference.protocol import Inference as Inference

@@ -119,6 +119,7 @@ class StoredAccess(Access):
         return joined(opened, stored.closed_decisions(position))
 
     def save(self, place: saving.Place, overwrite: bool) -> None:
+        saving.check_place(place)
         self._sync()
         own_file = getattr(self.store, "path", None)
         if isinstance(place, Store):
@@ -223,8 +224,8 @@ class StoredAccess(Access):
         try:
             return self._notes.encoded()
         except Unstorable as error:
-            self._notes.clear()
-            self._notes.update(map(decode, self._notes_handed_over.values()))
+            before = dict(map(decode, self._notes_handed_over.values()))
+            self._notes.apply(events.NotesChanged(changed=before, removed=list(self._notes.keys() - before.keys())))
             raise Unstorable(f"in the notes, {error}. They are back as they were, and this call did nothing") from None
 
     def _record_edits(self, notes: dict[str, bytes]) -> None:
@@ -251,6 +252,7 @@ def open_store(
 ) -> StoredAccess:
     """Join the agent in a file or a store. With a model, one that is absent is first given a `new` agent."""
     refuse_if_forked()
+    saving.check_place(place)
     if model is not None and not isinstance(place, Store) and not os.path.exists(place):
         fresh = new()
         with SQLiteStore.creating(place) as draft:

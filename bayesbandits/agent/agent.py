@@ -1,5 +1,6 @@
 """`Agent`: a model and a planner run live, with checked inputs, a ledger of decisions and a file to live in."""
 
+import collections
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, Self, cast
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesbandits.agent import deciding, identity, inputs, observing, reports, saving, snapshot, windows
+from bayesbandits.agent import deciding, identity, inputs, observing, reports, saving, snapshot, updating, windows
 from bayesbandits.agent.access import Access, open_store
 from bayesbandits.agent.decision import Decision, Decisions
 from bayesbandits.agent.saving import Place
@@ -19,7 +20,6 @@ from bayesbandits.agent.updating import Intake
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import TableLike, cells
 from bayesbandits.data.checks import whole_number
-from bayesbandits.data.ledger import is_ledger, ledger_contexts
 from bayesbandits.data.records import Label, Request
 from bayesbandits.forks import refuse_if_forked
 from bayesbandits.inference.history import History
@@ -179,35 +179,24 @@ class Agent:
 
         Args:
             contexts: A context for each row, or None for a model without one. A ledger from `decisions()` brings
-                its own `times` and `ids`.
+                its own `times` and `ids`, and its decisions without a final outcome are skipped.
             arms: The label of the arm that was played in each row.
             outcomes: Each row's outcome.
             times: When each was decided, or one time for all: datetimes, ISO text, or seconds since 1970. By
-                default, now. Rows with times may come in any order.
+                default, now. The rows of one call are then taken in order of time.
             weights: How many equal rows each stands for, so that 100 clicks in 10,000 are two rows.
             ids: An id for each row. One that this agent has learned from, as a row or as a decision, is skipped.
 
         Returns:
-            The ids that were skipped, each with `"duplicate"`. A warning counts their rows.
+            The ids that were skipped, each with `"duplicate"` or `"no outcome"`. A warning counts their rows.
         """
         with self._access as state:
-            if is_ledger(contexts):
-                times, ids = contexts["time"] if times is None else times, contexts["id"] if ids is None else ids
-                contexts = ledger_contexts(contexts, state.base.schema)
-            rows, intake = inputs.rows(state, contexts, arms, outcomes, times, weights), Intake(state)
-            rows, skipped = intake.dating.dated(rows), []
-            if ids is not None:
-                ids = inputs.ids(ids, len(rows.arm))
-                is_new = intake.unseen(rows, ids)
-                rows, skipped = rows.take(is_new), [ids[row] for row in np.flatnonzero(~is_new).tolist()]
-            intake.learn(rows if weights is None else rows.take(rows.count > 0), has_times=times is not None)
-            intake.finish()
-            state.note_titles(contexts)
+            skipped = updating.update(state, contexts, arms, outcomes, times, weights, ids)
         if skipped:
-            warnings.warn(
-                f"skipped {len(skipped):,} of {len(ids):,} rows, whose ids were already learned", stacklevel=2
-            )
-        return dict.fromkeys(skipped, observing.DUPLICATE)
+            reasons = collections.Counter(reason for _, reason in skipped)
+            counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+            warnings.warn(f"skipped {len(skipped):,} of {len(arms):,} rows ({counts})", stacklevel=2)
+        return dict(skipped)
 
     def absorb(self, change: Callable[[Belief, History], Belief], titles: Sequence[str] = ()) -> None:
         """Take the belief that `change(belief, history)` returns, with the history as it leaves it.
@@ -336,7 +325,9 @@ class Agent:
             # The belief may hold the decisions that were due, so they must not be learned after it.
             state.timeline.confirm()
             windows.tick(state)
-            state.learner.replace(belief, belief.inference.history(belief, state.base.schema.width), state.clock)
+            history = belief.inference.history(belief, state.base.schema.width)
+            history.from_prior = False
+            state.learner.replace(belief, history, state.clock)
             state.record(StateReplaced(reason="a belief was assigned"))
 
     @property
@@ -423,7 +414,7 @@ class Agent:
         return cls._over(access)
 
     def close(self) -> None:
-        """Let go of an opened file, as leaving `with agent:` does. Nothing is lost without it."""
+        """Let go of an opened file, as leaving `with agent:` does. No call is lost without it."""
         self._access.close()
 
     def __enter__(self) -> Self:

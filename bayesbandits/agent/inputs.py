@@ -8,6 +8,7 @@ from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import BadCell, Column, TableLike, cells
 from bayesbandits.data.checks import whole_number
+from bayesbandits.data.ledger import CLOSED
 from bayesbandits.data.records import Rows
 from bayesbandits.data.times import seconds_of
 
@@ -52,6 +53,21 @@ def rows(
         column = np.full(count, weights) if cells.is_cell(weights) else cells.as_column(weights, "weights")
         rows = with_counts(rows, _one_for_each(Column("weights").encode_many(column), count, "weights"), "weights")
     return rows
+
+
+def final_outcomes(state: AgentState, ledger: TableLike, outcomes: TableLike) -> tuple[np.ndarray, np.ndarray]:
+    """The outcomes for a ledger's rows, and the rows that have no final one and so hold a stand-in.
+
+    Among held decisions, the clicks have come and their absence has not, so the ledger's own outcome is not final.
+    """
+    given = np.array(Column("outcome").encode_many(cells.as_column(outcomes, "outcomes")))
+    status, own = np.asarray(ledger["status"]), Column("outcome").encode_many(np.asarray(ledger["outcome"]))
+    _one_for_each(given, len(status), "outcomes")
+    is_unfilled = np.array_equal(given, own, equal_nan=True) or np.isnan(given[status == "pending"]).any()
+    unfinished = (np.isnan(given) & ~np.isin(status, CLOSED)) | ((status == "held") & is_unfilled)
+    # Every row is checked, so that an error names its place in the ledger.
+    given[unfinished] = next(iter(given[~np.isnan(given)]), state.settings.default_outcome or 1.0)
+    return given, np.flatnonzero(unfinished)
 
 
 def with_counts(rows: Rows, counts: np.ndarray, column: str) -> Rows:

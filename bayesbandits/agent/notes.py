@@ -1,27 +1,39 @@
 """Users' own data, stored with an agent."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from bayesbandits.storage.encoding import encode
 from bayesbandits.storage.events import NotesChanged
 
 
-class Notes(dict[str, Any]):
-    """A dict that an agent in a store writes through, and that then refuses what a store cannot hold."""
+def _written_through(change: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `dict` that changes it, followed by the write to any store."""
 
-    # Called after an entry is set or deleted. An agent in memory has none, since it may never be saved.
+    def method(notes: Notes, *args: object, **kwargs: object) -> object:
+        result = change(notes, *args, **kwargs)
+        if notes.store is not None and (store := notes.store()) is not None:
+            store()
+        return result
+
+    return method
+
+
+class Notes(dict[str, Any]):
+    """A dict that an agent in a store writes through. A change that the store cannot hold is refused and undone."""
+
+    # An agent in memory has none, since it may never be saved.
     store: weakref.WeakMethod | None = None
 
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._check({key: value})
-        super().__setitem__(key, value)
-        self._changed()
-
-    def __delitem__(self, key: str) -> None:
-        super().__delitem__(key)
-        self._changed()
+    __setitem__ = _written_through(dict.__setitem__)
+    __delitem__ = _written_through(dict.__delitem__)
+    __ior__ = _written_through(dict.__ior__)
+    update = _written_through(dict.update)
+    setdefault = _written_through(dict.setdefault)
+    clear = _written_through(dict.clear)
+    pop = _written_through(dict.pop)
+    popitem = _written_through(dict.popitem)
 
     def __reduce__(self) -> tuple[type, tuple[dict]]:
         return dict, (dict(self),)
@@ -29,25 +41,15 @@ class Notes(dict[str, Any]):
     def replace(self, entries: Mapping[str, Any]) -> None:
         """Hold these entries in place of all others."""
         entries = dict(entries)
-        self._check(entries)
-        self.clear()
+        dict.clear(self)
         self.update(entries)
-        self._changed()
 
     def apply(self, event: NotesChanged) -> None:
         """Take a change that is already stored."""
-        self.update(event.changed)
+        dict.update(self, event.changed)
         for key in event.removed:
-            self.pop(key, None)
+            dict.pop(self, key, None)
 
     def encoded(self) -> dict[str, bytes]:
         """Each entry as a store holds it. Unlike the values, which may be arrays, two of these can be compared."""
         return {key: encode((key, value)) for key, value in self.items()}
-
-    def _check(self, entries: dict[str, Any]) -> None:
-        if self.store is not None:
-            encode(entries)
-
-    def _changed(self) -> None:
-        if self.store is not None and (store := self.store()) is not None:
-            store()

@@ -14,9 +14,9 @@ def id_texts(ids: Iterable[object], column: str = "ids") -> list[str]:
     for row, id in enumerate(ids):
         if type(id) is not str and type(id) is not int:
             id = cells.plain(id)
-            id = "" if cells.is_empty(id) else int(id) if isinstance(id, float) and id.is_integer() else id
-            if isinstance(id, int) and abs(id) >= 2**53:
+            if isinstance(id, float) and abs(id) >= 2**53:
                 raise BadCell(row, column, f"{id} may have lost digits as a float; pass ids as text or as integers")
+            id = "" if cells.is_empty(id) else int(id) if isinstance(id, float) and id.is_integer() else id
         if not (text := str(id).strip()):
             raise BadCell(row, column, "the cell is empty; give every row its id")
         texts.append(text)

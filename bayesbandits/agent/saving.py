@@ -20,6 +20,12 @@ from bayesbandits.storage.sqlite import FilePath, SQLiteStore
 type Place = FilePath | Store
 
 
+def check_place(place: object) -> None:
+    """Refuse what is neither a path nor a store."""
+    if not isinstance(place, str | os.PathLike | Store):
+        raise ValueError(f"path is {place!r:.80}; pass the path of a file, or an instance of a bb.Store")
+
+
 def save(
     place: Place, seen: Container[str], overwrite: bool, write: Callable[[EventLog, bool], None]
 ) -> tuple[str, str]:
@@ -40,6 +46,7 @@ def save(
             write(log, token in seen)
         return token, log.head.token
 
+    check_place(place)
     if isinstance(place, Store):
         return into(place, may_be_empty=True)
     # An empty file is what `tempfile` hands out.
@@ -116,6 +123,7 @@ def read_notes(place: Place) -> dict[str, Plain]:
 
 @contextlib.contextmanager
 def _reading(place: Place) -> Iterator[EventLog]:
+    check_place(place)
     with contextlib.nullcontext(place) if isinstance(place, Store) else SQLiteStore.for_reading(place) as store:
         log = EventLog(store)
         with log.transaction(write=False):

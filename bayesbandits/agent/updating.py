@@ -12,7 +12,8 @@ from bayesbandits.agent.ledger import EXPIRED, FAILED, LEARNED, PENDING
 from bayesbandits.agent.row_ids import IdSet, hashed
 from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.data import BadCell
+from bayesbandits.data import BadCell, TableLike
+from bayesbandits.data.ledger import is_ledger, ledger_contexts
 from bayesbandits.data.records import Rows
 from bayesbandits.inference.history import History
 from bayesbandits.numerics import in_float64
@@ -122,6 +123,36 @@ class Intake:
     @property
     def _half_life_in_rounds(self) -> float:
         return math.inf if self._state.forgets_by_clock else self._state.learner.half_life
+
+
+def update(
+    state: AgentState,
+    contexts: TableLike,
+    arms: TableLike,
+    outcomes: TableLike,
+    times: TableLike,
+    weights: TableLike,
+    ids: TableLike,
+) -> list[tuple[str, str]]:
+    """Learn what `Agent.update` was given. Returns the id of each row that was skipped, with the reason."""
+    unfinished = np.zeros(0, int)
+    if is_ledger(contexts):
+        times, ids = contexts["time"] if times is None else times, contexts["id"] if ids is None else ids
+        outcomes, unfinished = inputs.final_outcomes(state, contexts, outcomes)
+        contexts = ledger_contexts(contexts, state.base.schema)
+    rows, intake, skipped = inputs.rows(state, contexts, arms, outcomes, times, weights), Intake(state), []
+    rows = intake.dating.dated(rows)
+    if ids is not None:
+        ids = np.array(inputs.ids(ids, len(rows.arm)), object)
+        skipped = [(id, "no outcome") for id in ids[unfinished]]
+        finished = np.delete(np.arange(len(ids)), unfinished)
+        is_new = intake.unseen(rows.take(finished) if len(unfinished) else rows, ids[finished].tolist())
+        skipped += [(id, observing.DUPLICATE) for id in ids[finished[~is_new]]]
+        rows = rows.take(finished[is_new])
+    intake.learn(rows if weights is None else rows.take(rows.count > 0), has_times=times is not None)
+    intake.finish()
+    state.note_titles(contexts)
+    return skipped
 
 
 def learn_rows(state: AgentState, rows: Rows, rounds: np.ndarray, taken: int) -> None:

@@ -71,8 +71,8 @@ def observe(agent: Agent, id_or_path: str, outcome: str | None, arm: str | None,
     late = [id for id, reason in skipped.items() if reason == LATE]
     repeated = [id for id, reason in skipped.items() if reason != LATE] + np.delete(ids, first).tolist()
     return [f"Learned from {output.counted(len(first) - len(skipped), 'outcome')}."] + [
-        f"Skipped {output.counted(len(some), 'outcome')} of decisions that {why}: {cells.listed(some, 3)}."
-        for some, why in ((repeated, "were already observed"), (late, "had expired"))
+        f"Skipped {output.counted(len(some), 'outcome')} ({why}): {cells.listed(some, 3)}."
+        for some, why in ((repeated, "already observed"), (late, "expired"))
         if some
     ]
 

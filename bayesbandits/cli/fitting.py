@@ -41,7 +41,9 @@ def fit(
         log = dataclasses.replace(stack.enter_context(opened_log(path, roles, reading, declared)), client=client)
         if update:
             agent = stack.enter_context(states.opened(state, declared, may_switch=True))
-            report = learning.learn(agent, for_agent(log, agent), progress=True, again=again)
+            report = learning.learn(
+                agent, states.with_earlier_roles(for_agent(log, agent), agent), progress=True, again=again
+            )
         else:
             with limits.storable():
                 agent = new_agent(log, declared)
@@ -51,8 +53,8 @@ def fit(
             except ValueError as error:
                 raise ValueError(str(error).replace("overwrite=True", "--overwrite")) from None
         lines = described(agent, states.built_in_planner(declared))
-    times = [f"Times: from {report.time}"] if report.time else []
-    output.result(f"Learned from {output.counted(report.learned, 'row')}.", *report.skips, *lines, *times)
+    roles_used = [f"{role}: from {column}" for role, column in report.columns.items() if column]
+    output.result(f"Learned from {output.counted(report.learned, 'row')}.", *report.skips, *lines, *roles_used)
 
 
 @contextlib.contextmanager
@@ -93,7 +95,7 @@ def for_agent(log: Log, agent: Agent) -> Log:
     known, named = states.context_names(agent), log.context_names
     if named is not None and len(named) == len(known):
         named = tuple(named[at] for at in entry_order(named, known))
-    return dataclasses.replace(log, context_names=known if named is None else named)
+    return dataclasses.replace(log, context_names=tuple(map(log.title_of, known)) if named is None else named)
 
 
 def described(agent: Agent, planner: Planner | None = None) -> list[str]:

@@ -1,6 +1,7 @@
 """Agents' files, with what the command line keeps in them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,11 +9,14 @@ from bayesbandits.agent import saving
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import declaring
 from bayesbandits.cli.settings import Declared
+from bayesbandits.data.labels import loosely
+from bayesbandits.data.times import ISO
 from bayesbandits.logs.reader import Log
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
 
 _KEY = "command_line"
+_ROLES = ("time", "id", "trials", "weight")
 
 
 def load(path: Path, declared: Declared) -> Agent:
@@ -43,11 +47,21 @@ def built_in_planner(declared: Declared) -> Planner | None:
 def remember(agent: Agent, declared: Declared, log: Log) -> None:
     """Keep what later commands need: the log's columns, and how to build a custom model again."""
     notes: dict[str, object] = {"outcome": log.outcome, "context": list(log.context_for(agent.model))}
+    notes |= {role: getattr(log, role) for role in (*_ROLES, "time_format")}
     if declaring.is_custom(declared.model):
         notes |= {"model": declared.model, "arms": agent.model.arms.to_data(), "schema": agent.model.schema.to_data()}
     if declaring.is_custom(declared.planner):
         notes["planner"] = declared.planner
     agent.notes = agent.notes | {_KEY: notes}
+
+
+def with_earlier_roles(log: Log, agent: Agent) -> Log:
+    """The log, with the columns that the first `fit` named for times, ids and counts, if it has them too."""
+    notes, titles = agent.notes.get(_KEY, {}), {"none", *map(loosely, log.source.header)}
+    open_roles = [role for role in _ROLES[: 2 if log.trials or log.weight else None] if getattr(log, role) is None]
+    earlier = {role: notes[role] for role in open_roles if notes.get(role) and loosely(notes[role]) in titles}
+    form = notes.get("time_format", ISO) if log.time_format == ISO else log.time_format
+    return dataclasses.replace(log, time_format=form, **earlier)
 
 
 def context_names(agent: Agent) -> tuple[str, ...]:

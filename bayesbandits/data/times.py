@@ -28,6 +28,10 @@ def seconds_of(times: object, name: str, form: str = ISO) -> np.ndarray:
     column = column.infer_objects()
     if column.dtype.kind in "iuf" or column.empty:
         seconds = column.to_numpy(float)
+        if len(seconds) and ((seconds % 1 == 0) & (seconds > 19e6) & (seconds < 22e6)).all():
+            days = column.astype(int).astype(str)  # such as 20260301
+            if _parsed(days, "%Y%m%d").notna().all():
+                return seconds_of(days, name)
         for row in np.flatnonzero(~(np.abs(seconds) < MOST_SECONDS))[:1].tolist():
             raise BadCell(row, name, f"{seconds[row]:g} is not in seconds since 1970; pass those, or datetimes")
         return seconds
@@ -62,7 +66,7 @@ def _guessed(texts: pd.Series, name: str, otherwise: pd.Series) -> pd.Series:
     readings = sorted((_parsed(texts, form) for form in usual), key=lambda times: times.isna().sum())
     if len(readings) == 2 and readings[1].notna().all():
         for row in np.flatnonzero(readings[0] != readings[1])[:1].tolist():
-            raise BadCell(row, name, f"{texts[row]!r:.60} may have the day or the month first")
+            raise BadCell(row, name, f"{texts[row]!r:.60} may have the day or the month first; put the year first")
     return readings[0] if readings else otherwise
 
 

@@ -122,7 +122,7 @@ class EvidenceHistory(History):
 
     @property
     def complete(self) -> bool:
-        return super().complete and not self._folded.weight > 0
+        return self._held == self.count and not self._folded.weight > 0
 
     def start(self, prior: Belief) -> Belief:
         return self.inference.refit(self._reference, None, self.folded)

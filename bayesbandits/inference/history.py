@@ -64,6 +64,7 @@ class History:
         capacity: The most rows in the window: 131,072, or fewer for contexts wider than 12.
         count: The rows learned, in the window or not.
         due: The count at which the next refit is scheduled.
+        from_prior: False if the first row was learned by a belief that the user had assigned.
     """
 
     def __init__(self, inference: Inference[Any, Any], width: int) -> None:
@@ -71,6 +72,7 @@ class History:
         self.capacity = min(_MOST_ROWS, max(4096, padded_size(_MOST_NUMBERS // (width + 4) + 1) // 2))
         self.count = 0
         self.due = next_checkpoint(0)
+        self.from_prior = True
         # The stored weights and evidence are to be multiplied by this.
         self._scale = 1.0
         self._buffer = Rows.of(np.empty((0, width)), np.empty(0, int), np.empty(0), np.empty(0))
@@ -97,7 +99,7 @@ class History:
     @property
     def complete(self) -> bool:
         """Whether the window holds every row that was learned."""
-        return self._held == self.count
+        return self._held == self.count and self.from_prior
 
     def start(self, prior: Belief) -> Belief:
         """The belief before the rows in the window, as far as that is known."""
@@ -196,7 +198,7 @@ class History:
         if not self.complete:
             raise ValueError(
                 f"{type(self.inference).__name__} can only take a new arm by learning every row again, and the history "
-                "no longer holds them all; define its moved_to()"
+                "does not hold them all; define its moved_to()"
             )
         return self._relearned(belief, prior, self.rows, 1.0)
 
@@ -213,15 +215,19 @@ class History:
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> Self:
         """Take the state that `to_arrays` gave."""
-        self._set_state(jax.tree.map(np.array, with_named_leaves(self._state(), arrays)))
+        self._set_state(
+            jax.tree.map(np.array, with_named_leaves(self._state(), {"from_prior": np.array(True), **arrays}))
+        )
         return self
 
     def _state(self) -> dict[str, PyTree]:
-        return {"rows": self.rows, "counters": np.array([self.count, self._refitted_at, self._credit, self.due])}
+        counters = np.array([self.count, self._refitted_at, self._credit, self.due])
+        return {"rows": self.rows, "counters": counters, "from_prior": self.from_prior}
 
     def _set_state(self, state: dict[str, PyTree]) -> None:
         self._buffer, self._held = state["rows"], len(state["rows"].arm)
         self.count, self._refitted_at, self._credit, self.due = state["counters"].tolist()
+        self.from_prior = bool(state["from_prior"])
 
     def _can_refit(self, more: int) -> bool:
         """Whether a refit after this many more rows would have all that the belief has learned."""

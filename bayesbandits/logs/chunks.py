@@ -93,7 +93,9 @@ class Chunk:
                 return seconds_of(texts[: codes.max() + 1], name, form)[codes]
             except BadCell as bad:
                 fix = "pass its form, such as --time-format '%d/%m/%Y %H:%M', or --time none to do without times"
-                raise BadCell(int(np.argmax(codes == bad.row)), name, f"{bad.problem}; {fix}") from None
+                raise BadCell(
+                    int(np.argmax(codes == bad.row)), name, f"{bad.problem.partition(';')[0]}; {fix}"
+                ) from None
 
     def ids(self, name: str) -> list[str]:
         """A column of row ids."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from bayesbandits.agent.inputs import with_counts
 from bayesbandits.agent.updating import Dating
@@ -20,7 +21,7 @@ type Filter = Callable[[Rows, Sequence[str]], np.ndarray]
 
 
 class Block(NamedTuple):
-    """Encoded rows, and the number of the log's rows behind them: one with trials makes two."""
+    """Encoded rows, and the number of the log's rows behind them: one with trials makes several."""
 
     rows: Rows
     size: int
@@ -58,7 +59,7 @@ class Columns:
             contexts, arms, outcomes = self.cells(chunk, model)
             if self.trials is not None:
                 trials = chunk.numbers(self.trials)
-                outcomes, higher = self._per_trial(outcomes, trials, model)
+                totals, outcomes = outcomes, self._checked_least(outcomes, trials, model)
             rows = model.rows(contexts, arms, outcomes)
             if self.time is not None:
                 with contextlib.nullcontext() if self.needs_times else contextlib.suppress(BadLog):
@@ -69,22 +70,21 @@ class Columns:
         kept = np.ones(chunk.size, bool) if self.id is None or unseen is None else unseen(rows, chunk.ids(self.id))
         size = int(kept.sum())
         if self.trials is not None:
-            rows, kept = rows.take(np.repeat(np.arange(chunk.size), 2)), np.repeat(kept, 2)
-            rows.outcomes[1::2] += 1
-            rows = with_counts(rows, np.column_stack([trials - higher, higher]).ravel(), self.trials)
+            source, outcomes, counts = _unpooled(totals, trials, is_poisson=_is_poisson(model))
+            rows, kept = (
+                rows.take(source)._replace(outcomes=outcomes[:, None], weight=counts, count=counts),
+                kept[source],
+            )
         kept &= rows.count > 0
         return Block(rows if kept.all() else rows.take(kept), size)
 
-    def _per_trial(self, totals: np.ndarray, trials: np.ndarray, model: BaseModel) -> tuple[np.ndarray, np.ndarray]:
-        """Totals spread as evenly as can be: what every trial gets, and how many trials get one more.
-
-        The likelihood of successes, and that of Poisson counts, depends on nothing but the total.
-        """
+    def _checked_least(self, totals: np.ndarray, trials: np.ndarray, model: BaseModel) -> np.ndarray:
+        """Check aggregated rows, and return an outcome that one trial of each could have had."""
         assert self.trials is not None
         typical, value = model.schema.typical, model.arms.table.value.item(0)
         possible = [model.outcome_problem(typical, 0, value, outcome) is None for outcome in (0, 0.5, 1, 2)]
         is_binary = possible == [True, False, True, False]
-        if not (is_binary or (model.recipe or [None])[0] == "poisson"):
+        if not (is_binary or _is_poisson(model)):
             raise ValueError(
                 "--trials needs outcomes of 0 or 1, or the poisson model, since a total says nothing of the spread of "
                 "other outcomes; pass the single rows, or name in --weight how often each row occurred"
@@ -96,4 +96,28 @@ class Columns:
                 )
         for row in np.flatnonzero((totals > trials) & (is_binary | (trials == 0)))[:1].tolist():
             raise BadCell(row, self.outcome, f"{totals[row]:g} cannot come of {trials[row]:g} trials; correct that row")
-        return np.divmod(totals, np.maximum(trials, 1))
+        return totals // np.maximum(trials, 1)
+
+
+def _is_poisson(model: BaseModel) -> bool:
+    return model.recipe is not None and model.recipe[0] == "poisson"
+
+
+def _unpooled(totals: np.ndarray, trials: np.ndarray, is_poisson: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Single trials behind totals: the total's row, an outcome, and how many of the trials had that outcome.
+
+    The likelihood depends on nothing but the total. Given that, a Poisson trial's count is binomial, and spreading the
+    trials so keeps the checks of the model from finding them too even.
+    """
+    if not is_poisson:
+        rows = np.repeat(np.arange(len(totals)), 2)
+        return rows, np.tile([0.0, 1.0], len(totals)), np.column_stack([trials - totals, totals]).ravel()
+    share = 1 / np.maximum(trials, 1)
+    sd = np.sqrt(totals * share * (1 - share))
+    step, reach = np.maximum(sd // 1.5, 1), (7 * sd + 7) * (sd > 0)
+    least = np.maximum(np.floor(totals * share - reach), 0)
+    sizes = ((np.minimum(totals * share + reach, totals) - least) // step + 1).astype(int)
+    rows = np.repeat(np.arange(len(totals)), sizes)
+    outcomes = least[rows] + step[rows] * (np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes))
+    chances = scipy.stats.binom.pmf(outcomes, totals[rows], share[rows])
+    return rows, outcomes, trials[rows] * chances / np.bincount(rows, chances)[rows]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
+import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,12 +16,22 @@ from bayesbandits.logs.chunks import Chunk, Part
 from bayesbandits.logs.sources import Source
 
 # Two files may begin alike by chance if that part is so short, or so regular, that it packs into fewer bytes.
-_TELLING_BYTES = 128
+_TELLING_BYTES = 64
+
+
+class Unlearned(NamedTuple):
+    """A log without what an agent has learned of it."""
+
+    source: Source
+    files: dict[str, int]  # what to remember of the rest: each file's size by its digest, and a digest of its path
+    known: list[str]  # the names of the files that were left out, whole or in part
+    rewritten: list[str]  # those at the path of a learned file, which they do not begin with
 
 
 class _Content(NamedTuple):
     digest: str
     size: int
+    is_telling: bool
     known_lines: int  # how many of its first lines made up a file that was learned
 
 
@@ -28,7 +40,7 @@ class _After:
     """The rows of a text file that lie below a line."""
 
     part: Part
-    line: int
+    line: float
 
     def header(self) -> list[str]:
         return self.part.header()
@@ -39,38 +51,47 @@ class _After:
                 yield chunk if kept.all() else chunk.only(kept)
 
 
-def without_known(source: Source, roles: Sequence[str], known: Mapping[str, int]) -> tuple[Source, dict[str, int]]:
-    """The log without what `known` stands for, and the sizes of its other files by their digests.
+def without_known(source: Source, roles: Sequence[str], learned: Mapping[str, int], again: bool) -> Unlearned:
+    """Leave out the files that `learned` stands for, unless they are wanted `again`.
 
     The same file teaches something else with another column as its arm or outcome, so `roles` count as content.
     """
-    contents: dict[Path, _Content | None] = {}
-    parts, new = [], dict[str, int]()
-    for part in source.parts:
-        if source.delayed or not hasattr(part, "content"):
-            parts.append(part)
-            continue
-        if part.path not in contents:
-            content = _scanned(part.content(), roles, known)
-            contents[part.path] = None if content.digest in known or content.digest in new else content
-            new |= {} if content.digest in known else {content.digest: content.size}
-        if found := contents[part.path]:
-            parts.append(_After(part, found.known_lines) if found.known_lines else part)
-    is_whole = len(parts) == len(source.parts) and not any(found and found.known_lines for found in contents.values())
-    return source if is_whole else dataclasses.replace(source, parts=parts), new
+    prefix = "\0".join(map(loosely, roles)).encode() + b"\n"
+    files = {} if source.delayed else {part.path: part for part in source.parts if hasattr(part, "content")}
+    new, repeats, skipped_lines, rewritten = dict[str, int](), Counter[str](), dict[Path, float](), []
+    # The smallest first, since yesterday's copy may lie beside a file that has grown.
+    for path in sorted(files, key=lambda path: path.stat().st_size):
+        known, place = {} if again else {**learned, **new}, hashlib.sha256(prefix + bytes(path)).hexdigest()
+        content = _scanned(files[path].content(), prefix, known, is_same_path=place in known)
+        # Two days' small tables may be equal by chance, so those are told apart by their order.
+        repeats[content.digest] += not content.is_telling
+        digest = content.digest + f"-{repeats[content.digest]}" * (repeats[content.digest] > 1)
+        if digest in known or content.known_lines:
+            skipped_lines[path] = math.inf if digest in known else content.known_lines
+        elif place in known:
+            rewritten.append(files[path].name)
+        new |= {key: size for key, size in {digest: content.size, place: 0}.items() if key not in learned}
+    if skipped_lines:
+        lines = [(part, skipped_lines.get(part.path, 0)) for part in source.parts]
+        parts = [_After(part, line) if line else part for part, line in lines if line < math.inf]
+        source = dataclasses.replace(source, parts=parts)
+    return Unlearned(source, new, [files[path].name for path in skipped_lines], rewritten)
 
 
-def _scanned(blocks: Iterator[bytes], roles: Sequence[str], known: Mapping[str, int]) -> _Content:
-    digest = hashlib.sha256("\0".join(map(loosely, roles)).encode() + b"\n")
-    ends, start, size, lines, known_lines = sorted(set(known.values()), reverse=True), b"", 0, 0, 0
+def _scanned(blocks: Iterator[bytes], prefix: bytes, known: Mapping[str, int], is_same_path: bool) -> _Content:
+    def is_telling() -> bool:
+        return len(zlib.compress(start[: min(size, 2**16)])) >= _TELLING_BYTES
+
+    digest, ends = hashlib.sha256(prefix), sorted(set(known.values()) - {0}, reverse=True)
+    start, size, lines, known_size, known_lines = b"", 0, 0, 0, 0
     for block in blocks:
-        start = start or block
+        start += block[: 2**16 - len(start)]
         while block:
             piece = block[: ends[-1] - size] if ends else block
             digest.update(piece)
             block, size, lines = block[len(piece) :], size + len(piece), lines + piece.count(b"\n")
             if ends and size == ends[-1]:
                 ends.pop()
-                if digest.hexdigest() in known and len(zlib.compress(start[:size], 1)) >= _TELLING_BYTES:
-                    known_lines = lines
-    return _Content(digest.hexdigest(), size, known_lines)
+                if digest.hexdigest() in known and (is_same_path or is_telling()):
+                    known_size, known_lines = size, lines
+    return _Content(digest.hexdigest(), size, is_telling(), known_lines if known_size < size else 0)

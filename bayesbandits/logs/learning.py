@@ -18,6 +18,7 @@ from rich.console import Console
 from bayesbandits.agent.agent import Agent, access_of
 from bayesbandits.agent.updating import Dating, Intake
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import cells
 from bayesbandits.data.records import Rows
 from bayesbandits.inference.evidence import Evidence, Summing
 from bayesbandits.inference.history import History, chunks
@@ -43,7 +44,7 @@ class Report(NamedTuple):
 
     learned: int
     skipped: dict[str, int]  # by the reason
-    time: str | None  # the column that dated them
+    columns: dict[str, str | None]  # those that gave their times, ids and counts
 
     @property
     def skips(self) -> list[str]:
@@ -78,9 +79,9 @@ def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
     if not isinstance(log, Log):
         raise ValueError(f"log is {log!r:.80}; pass bb.read_log(source, arm, outcome)")
     with Console(stderr=True, quiet=not progress).status("Reading the log") as status, access_of(agent) as state:
-        columns, intake, whole = log.columns(state.model, state.forgets_by_clock), Intake(state), log.source
-        source, files = without_known(whole, [log.arm, log.outcome], {} if again else state.files)
-        reader = _Reader(source, state.model, columns, intake, status.update)
+        columns, intake, whole = log.columns(state.learner.model, state.forgets_by_clock), Intake(state), log.source
+        source, files, known, rewritten = without_known(whole, [log.arm, log.outcome], state.files, again)
+        reader = _Reader(source, state.learner.model, columns, intake, status.update)
         # Ids are compared in one place, so their rows are read here.
         client = log.client if columns.id is None else None
         if not source.parts:
@@ -93,13 +94,25 @@ def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
         skipped = {"whose ids were already learned": reader.repeats}
         if source is not whole:
             new = learned + reader.repeats
-            skipped["of files that were already learned"] = whole.count(log.arm) - new
+            skipped[f"of files that were already learned ({cells.listed(known, 3)}; --again learns them)"] = (
+                whole.count(log.arm) - new
+            )
         if log.is_ledger:
             every = dataclasses.replace(whole, through=None).count(log.arm)
             skipped["of decisions without a final outcome"] = every - learned - sum(skipped.values())
         intake.finish(files)
         state.name_context(columns.context)
-    return Report(learned, skipped, columns.time)
+    if rewritten and columns.id is None:
+        warnings.warn(
+            f"{cells.listed(rewritten, 3)} was learned before with other content, and all its rows were learned now; "
+            "if files repeat earlier rows, name a column of row ids in --id",
+            stacklevel=3,
+        )
+    return Report(
+        learned,
+        skipped,
+        {"Times": columns.time, "Ids": columns.id, "Trials": columns.trials, "Weights": columns.weight},
+    )
 
 
 @dataclasses.dataclass

@@ -206,11 +206,15 @@ class Log:
         """Whether the log is an agent's ledger."""
         return has_ledger_columns(self.source.header)
 
+    def title_of(self, name: str) -> str:
+        """The column of a context's entry. A ledger gives a prefix to one that is named like its own."""
+        return f"context_{name}" if self.is_ledger and f"context_{name}" in self.source.header else name
+
     def context_for(self, model: BaseModel) -> tuple[str, ...]:
         """The columns that hold this model's context, in its order."""
         schema = model.schema
         if schema.columns or not schema.width:
-            return tuple(map(str, schema.names))
+            return tuple(map(self.title_of, map(str, schema.names)))
         names = self.context.names if self.context_names is None else self.context_names
         if self.context_names is None and schema.titles and set(schema.titles) <= set(self.source.header):
             names = schema.titles

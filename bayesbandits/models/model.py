@@ -238,7 +238,7 @@ class Model(BaseModel):
     @in_float64
     def fingerprint(self) -> dict[str, Any]:
         sites = {name: list(site.shape) for name, site in self.sites.items() if site.latent}
-        chosen = {} if self._inference is None else {"inference": type(self._inference).__name__}
+        chosen = {} if self._inference is None else {"inference": _described(self._inference)}
         return {"sites": sites} | chosen | fingerprint(self._traced, self.arms.table, is_custom=self.recipe is None)
 
     def __repr__(self) -> str:
@@ -308,6 +308,12 @@ class Model(BaseModel):
     def _check(self) -> None:
         """Trace the function and build its prior, so that a model that cannot work fails here."""
         self._traced.prior  # noqa: B018
+
+
+def _described(inference: Inference) -> dict[str, object]:
+    """A method's name, and those of its settings that are numbers or text."""
+    settings = {name: value for name, value in vars(inference).items() if isinstance(value, int | float | str)}
+    return {"name": type(inference).__name__, "settings": settings}
 
 
 def _checked_inference(inference: object) -> Inference | None:

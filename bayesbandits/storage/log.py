@@ -88,6 +88,10 @@ class EventLog:
     def get_record(self, kind: type[Event]) -> Record:
         """The same, not decoded."""
         record = self.store.get(kind.kind)
+        if record is None and kind is Head:
+            raise Unreadable(
+                f"{self.store} is empty or damaged, as it has no head; pass a model to `open`, or a backup"
+            )
         if record is None:
             raise damaged(self.store, f"it has no {kind.kind}")
         return self._checked(record)

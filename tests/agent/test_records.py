@@ -110,6 +110,7 @@ def test_every_form_of_a_time_is_the_same_time(monkeypatch):
         time.tzset()
         found = [seconds_of(times, "times").item() for times in zoned + naive + typed]
     time.tzset()
+    assert seconds_of([20260625], "times") == seconds_of(["2026-06-25"], "times")
     assert found == [moment.timestamp()] * len(found)
 
 
@@ -145,6 +146,17 @@ def test_an_agent_given_its_own_ledger_learns_only_what_it_lacks(line, agent_on)
     assert len(skipped) == later.history.count == 7 and later.decisions()["status"].iloc[-1] == "learned"
     assert len(later.update(ledger, ledger["arm"], ledger["outcome"])) == 7
     assert later.observe([pending, expired], 1) == {pending.id: "duplicate", expired.id: "expired"}
+
+
+def test_a_ledgers_open_decisions_are_not_learned(coins):
+    live, other = bb.Agent(coins, expire_after=20, default_outcome=0), bb.Agent(coins)
+    for _ in range(2):
+        live.observe(live.choose_many(20).id[:2], 1)
+    live.choose()
+    ledger = live.decisions()
+    with pytest.warns(UserWarning, match=r"skipped 21 of 41 rows \(21 no outcome\)"):
+        other.update(ledger, ledger["arm"], ledger["outcome"])
+    assert counts(other).sum(1).tolist() == [2, 18]
 
 
 def test_copies_of_one_snapshot_can_learn_each_others_ledgers(coins, tmp_path):

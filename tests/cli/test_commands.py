@@ -121,7 +121,7 @@ def test_choose_and_observe(cli, fitted, monkeypatch):
     lines = "id,click\n" + "".join(f"{row['id']},0\n" for row in chosen.rows)
     Path("outcomes.csv").write_text(lines[:-2] + "2\n")
     assert "line 5" in cli("observe agent.db outcomes.csv").err
-    Path("outcomes.csv").write_text(f"{lines}{one['id']},1\n")
+    Path("outcomes.csv").write_text(f"{lines}stranger-1,1\n")
     assert "line 6 (data row 5), column 'id'" in cli("observe agent.db outcomes.csv").err
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines.encode())))
     assert cli("observe agent.db -").out == "Learned from 4 outcomes.\n"

@@ -36,10 +36,36 @@ def test_a_file_is_known_by_its_content_and_a_grown_one_by_its_start(cli):
     whole.to_csv("grown.csv", index=False)
     for source, learned, skipped in [("log.csv", 0, 300), ("days", 40, 300), ("days", 0, 340), ("grown.csv", 200, 300)]:
         out = cli(f"fit {source} {UPDATE}").out
-        assert f"Learned from {learned} rows.\nSkipped {skipped} rows of files that were already learned." in out
+        assert f"Learned from {learned} rows.\nSkipped {skipped} rows of files that were already learned (" in out
     expected = pd.crosstab(*pd.concat([whole, log(40, 1)])[["arm", "y"]].values.T)[[1, 0]]
     np.testing.assert_array_equal(counts(), expected)
     assert "Learned from 300 rows.\nArms" in cli(f"fit log.csv {UPDATE} --again").out
+
+
+def test_small_tables_count_once_each_and_a_rewritten_file_is_named(cli):
+    Path("days").mkdir()
+    for day, learned in [(1, 2), (2, 2), (3, 2), (3, 0)]:
+        Path(f"days/{day}.csv").write_text("arm,y,n\na,1,10\nb,0,10\n")
+        # The first fit's --trials holds for the later ones.
+        assert f"Learned from {learned} rows" in cli(f"fit days {UPDATE if day > 1 else NEW + ' --trials n'}").out
+    assert counts().tolist() == [[3, 27], [0, 30]]
+    Path("days/3.csv").write_text("arm,y,n\na,1,10\nb,0,10\nb,5,5\n")
+    assert "Learned from 1 row" in cli(f"fit days {UPDATE}").out
+    Path("days/3.csv").write_text("arm,y,n\na,0,1\n")
+    assert "'days/3.csv' was learned before with other content" in cli(f"fit days {UPDATE}").err
+
+
+def test_a_ledgers_context_may_be_named_like_its_own_columns_and_its_arms_be_retired(cli):
+    rows = pd.DataFrame({"status": ["new", "old"] * 20, "time": np.arange(40.0)})
+    model = bb.models.linear(["a", "b", "c"], rows, noise_sd=1.0)
+    with bb.Agent.open("live.db", model, bb.EpsilonGreedy(1.0), seed=0) as live:
+        live.observe(live.choose_many(rows), rows["time"] * (rows["status"] == "new"))
+        expected = live.predict(rows.iloc[0])["mean"][:2]
+    Path("ledger.csv").write_text(cli("decisions live.db").out)
+    with bb.Agent.open("agent.db", model) as agent:
+        agent.retire_arm("c")
+        assert cli("fit ledger.csv --arm arm --outcome outcome --state agent.db --update").code == 0
+        np.testing.assert_allclose(agent.predict(rows.iloc[0])["mean"], expected)
 
 
 def test_files_that_begin_alike_by_chance_are_both_learned(cli):
@@ -52,7 +78,7 @@ def test_files_that_begin_alike_by_chance_are_both_learned(cli):
 @pytest.mark.parametrize("capacity", [2**17, 64])
 def test_ids_count_only_when_they_are_named(cli, monkeypatch, capacity):
     monkeypatch.setattr(history, "_MOST_ROWS", capacity)
-    rows = log(200, 0).rename(columns={"user": "id"}).assign(id=np.arange(200))
+    rows = log(200, 0).rename(columns={"user": "id"}).assign(id=np.arange(200) + 10**17)
     pd.concat([rows[:150], rows[:150]]).to_csv("twice.csv", index=False)
     rows[100:].to_parquet("later.parquet")
     assert "Learned from 300 rows.\nArms" in cli(f"fit twice.csv {NEW}").out
@@ -95,6 +121,13 @@ def test_totals_of_counts_are_exact_for_poisson_and_refused_for_other_outcomes(c
         assert cli(f"fit {options} {FIT} --model poisson").code == 0
         means.append(bb.Agent.load("agent.db").predict()["mean"])
     np.testing.assert_allclose(*means, 1e-5)
+    totals = np.random.default_rng(0).poisson([[40], [40_000]], (2, 10))
+    pd.DataFrame({"arm": np.repeat(["a", "b"], 10), "y": totals.ravel(), "n": 20}).to_csv("many.csv", index=False)
+    cli(f"fit many.csv --trials n {FIT} --model poisson")
+    rows = bb.Agent.load("agent.db").history.rows
+    np.testing.assert_allclose(np.bincount(rows.arm, rows.count * rows.outcome), totals.sum(1), 1e-7)
+    spread = np.bincount(rows.arm, rows.count * (rows.outcome - totals.mean(1)[rows.arm] / 20) ** 2)
+    np.testing.assert_allclose(spread, totals.sum(1), 0.1)
     assert "says nothing of the spread" in cli(f"fit totals.csv --trials n {FIT} --model linear").err
     assert "line 2 (data row 1), column 'y': 23 cannot come of 5" in cli(f"fit totals.csv --trials n {NEW}").err
 
@@ -114,7 +147,7 @@ def test_observe_takes_the_rest_of_a_file_and_overrides(cli):
         agent.choose()
     Path("out.csv").write_text(f"id,outcome,shown\n{late},1,\n{done},1,\n{new},1,\n{new},0,\n{changed},0,B\n")
     lines = cli("observe agent.db out.csv --arm shown").out.splitlines()
-    assert [line.split(" of ")[0] for line in lines] == [
+    assert [line.split(" (")[0] for line in lines] == [
         "Learned from 2 outcomes.",
         "Skipped 2 outcomes",
         "Skipped 1 outcome",

@@ -10,11 +10,11 @@ import scipy.stats
 
 import bayesbandits as bb
 from bayesbandits.envs import noise
-from experiments.peers_ours import tapes
+from experiments.peers_ours import drawn_traffic
 
 
 def test_seat_pricing_has_the_papers_revenues_and_kernel():
-    sampled = tapes(bb.envs.seat_pricing(), 500, 40, seed=0)
+    sampled = drawn_traffic(bb.envs.seat_pricing(), 500, 40, seed=0)
     business = sampled["contexts"][..., 0] == 1
     np.testing.assert_allclose(sampled["rewards"][~business] - [709, 729, 702, 650], 0, atol=0.5)
     np.testing.assert_allclose(sampled["rewards"][business] - [1413, 1740, 2007, 2224], 0, atol=0.5)
@@ -26,7 +26,7 @@ def test_seat_pricing_has_the_papers_revenues_and_kernel():
 
 
 def test_random_seat_pricing_spreads_the_truth_as_stated():
-    sampled = tapes(bb.envs.seat_pricing("random"), 1, 4000, seed=0)
+    sampled = drawn_traffic(bb.envs.seat_pricing("random"), 1, 4000, seed=0)
     leisure = sampled["contexts"][:, 0, 0] == 0
     prices = np.array([60, 80, 100, 120])
     slope, base = np.polyfit(prices, np.log(sampled["rewards"][leisure, 0] / prices).T, 1)
@@ -34,7 +34,7 @@ def test_random_seat_pricing_spreads_the_truth_as_stated():
 
 
 def test_logistic_has_the_papers_instance():
-    sampled = tapes(bb.envs.logistic(), 4000, 1, seed=0)
+    sampled = drawn_traffic(bb.envs.logistic(), 4000, 1, seed=0)
     design = np.c_[np.ones(4000), sampled["contexts"][0]]
     fit = np.linalg.lstsq(design, scipy.special.logit(sampled["rewards"][0]), rcond=None)[0]
     assert fit[0].argmax() == 10
@@ -44,13 +44,15 @@ def test_logistic_has_the_papers_instance():
 
 
 def test_only_a_slope_per_arm_makes_the_best_arm_depend_on_the_context():
-    shared, own = (tapes(bb.envs.logistic("random", same), 200, 8, 0)["rewards"].argmax(-1) for same in (True, False))
+    shared, own = (
+        drawn_traffic(bb.envs.logistic("random", same), 200, 8, 0)["rewards"].argmax(-1) for same in (True, False)
+    )
     assert (shared == shared[:, :1]).all() and len(set(shared[:, 0])) > 3
     assert (own != own[:, :1]).any()
 
 
 def test_unit_ball_contexts_are_uniform_and_the_quadratic_reward_is_the_square():
-    linear, quadratic = (tapes(bb.envs.unit_ball(reward), 500, 2, seed=0) for reward in ("linear", "quadratic"))
+    linear, quadratic = (drawn_traffic(bb.envs.unit_ball(reward), 500, 2, seed=0) for reward in ("linear", "quadratic"))
     assert linear["contexts"].shape == (2, 500, 4, 20)
     volume_inside = np.linalg.norm(linear["contexts"], axis=-1).ravel() ** 20
     assert scipy.stats.kstest(volume_inside, "uniform").pvalue > 0.001
@@ -72,7 +74,7 @@ def test_poisson_quantiles_match_scipy():
 def test_classification_shows_each_row_once_in_a_runs_own_order_before_repeating():
     labels = np.array(list("cab") * 10)
     env = bb.envs.classification(np.arange(30.0)[:, None], labels)
-    sampled = tapes(env, 90, 2, seed=0)
+    sampled = drawn_traffic(env, 90, 2, seed=0)
     rows = sampled["contexts"][..., 0].astype(int)
     assert env.arms.labels == ("a", "b", "c")
     assert (np.sort(rows[:, :30]) == np.arange(30)).all() and (rows[0] != rows[1]).any()

@@ -1,5 +1,6 @@
 """The gallery's inference method, which uses public names alone, through every driver."""
 
+import copy
 import dataclasses
 import re
 from pathlib import Path
@@ -57,8 +58,12 @@ def test_it_is_stored_takes_new_arms_and_goes_to_arviz(tmp_path):
     assert_posterior(loaded, COUNTS)
     posterior = loaded.to_arviz(groups="posterior").posterior
     assert 10 * posterior["cheap"].mean() == pytest.approx(by_quadrature(COUNTS)[0, 0], rel=0.05)
-    with pytest.raises(ValueError, match="differs in inference"):
-        bb.Agent.load(tmp_path / "agent.db", bb.Model(model.fn, [10, 20]))
+    for inference in (None, ImportanceSampling(100)):
+        with pytest.raises(ValueError, match="differs in inference"):
+            bb.Agent.load(tmp_path / "agent.db", bb.Model(model.fn, [10, 20], inference=inference))
+    loaded.belief = loaded.belief
+    with pytest.raises(ValueError, match="does not hold them all"):
+        copy.deepcopy(loaded).add_arm(40)
 
 
 def test_planners_learn_with_it_in_a_simulation():

@@ -74,8 +74,8 @@ def test_missing_data_sets_are_named(tmp_path):
 
 
 def test_we_and_the_numpy_floor_both_learn_in_the_peers_benchmark():
-    runs = peers_ours.tapes(peers_ours.env_of("linear"), 300, 1, seed=0)
-    sampled = peers_harness.Tape("linear", 0, *(runs[part][0] for part in ("contexts", "rewards", "outcomes")))
+    runs = peers_ours.drawn_traffic(peers_ours.env_of("linear"), 300, 1, seed=0)
+    sampled = peers_harness.Traffic("linear", 0, *(runs[part][0] for part in ("contexts", "rewards", "outcomes")))
     ours = peers_harness.measure(peers_ours.live, [sampled], {"planner": "UCB"})
     floor = peers_harness.measure(peers_rivals.numpy_linear, [sampled], {})
     assert ours.units == floor.units == 300

@@ -8,7 +8,7 @@ import xarray as xr
 
 import bayesbandits as bb
 from bayesbandits.linalg import CORES
-from experiments.peers_ours import tapes
+from experiments.peers_ours import drawn_traffic
 
 BALL = bb.envs.unit_ball(arms=3, context=2)
 PRICING = bb.envs.seat_pricing()
@@ -63,7 +63,7 @@ def test_an_agent_makes_the_same_decisions(pricing, run):
 
 def test_ucb_on_the_unit_ball_is_linucb():
     arms = bb.simulate(BALL, BALL.model, bb.UCB(2.0), 300, 2, record=True).arm.values[0, 1]
-    sampled = {name: runs[1] for name, runs in tapes(BALL, 300, 2, seed=0).items()}
+    sampled = {name: runs[1] for name, runs in drawn_traffic(BALL, 300, 2, seed=0).items()}
     precision, shift = np.tile(np.eye(2), (3, 1, 1)), np.zeros((3, 2))
     for contexts, outcomes, arm in zip(sampled["contexts"], sampled["outcomes"], arms, strict=True):
         solved = np.linalg.solve(precision, contexts[..., None])[..., 0]

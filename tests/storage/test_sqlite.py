@@ -99,9 +99,13 @@ def test_two_openers_keep_each_others_notes(model, path):
     ours, theirs = first.notes, second.notes
     ours["a"], theirs["b"], ours["list"], ours["gone"] = 1, 2, [], 0
     ours["list"].append(3)
-    del second.notes["gone"]
+    theirs.pop("gone", second.notes)
+    theirs.update(c=3)
+    with pytest.raises(ValueError, match="cannot be stored"):
+        theirs.update(bad={1})
+    assert bb.Agent.load(path).notes == {"a": 1, "b": 2, "c": 3, "list": []}
     first.close()
-    assert bb.Agent.load(path).notes == second.notes == {"a": 1, "b": 2, "list": [3]}
+    assert bb.Agent.load(path).notes == second.notes == {"a": 1, "b": 2, "c": 3, "list": [3]}
 
 
 def test_a_half_read_query_blocks_no_worker(model, path, impatient):
