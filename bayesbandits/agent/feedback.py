@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bayesbandits.agent import archive
+from bayesbandits.agent.ledger import present
 from bayesbandits.agent.state import AgentState
 from bayesbandits.data import BadCell
 from bayesbandits.data.records import Label, Request, Rows
@@ -29,7 +30,7 @@ def learn_one(state: AgentState, row: int, status: int, outcomes: Sequence[float
         weight = learner.factor(learner.aged_to - (time if state.forgets_by_clock else ledger.round.item(row)))
     learned = Rows(context, position, state.arms.known.table.value.item(position), outcomes, weight, 1.0, time)  # type: ignore[type-var]
     learner.hold(Feedback(request, learned, (ledger.tag[row], ledger.number.item(row))))
-    ledger.mark(row, status, outcomes)
+    ledger.mark_one(row, status, outcomes)
     if state.archive is not None or abs(outcomes[0]) > _EXTREME:
         learner.flush()
 
@@ -51,7 +52,8 @@ def rows_of(state: AgentState, rows: np.ndarray, outcomes: np.ndarray, played: n
     ledger, known, ones = state.ledger, state.arms.known, np.ones(len(rows))
     context, position = ledger.context[rows], ledger.position[rows]
     value = known.table.value[position]
-    if len(overridden := np.flatnonzero(np.not_equal(played, None))):  # type: ignore[call-overload]
+    overridden = np.flatnonzero(present(played))
+    if len(overridden):
         position[overridden], value[overridden] = known.locate(played[overridden], state.learner.model.any_number)
     for at in overridden.tolist():
         if (shown := ledger.arm_contexts[rows[at]]) is not None:

@@ -1,6 +1,6 @@
 """The decisions in memory, as columns: all that are still open, and the latest closed ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,6 +37,14 @@ _MOST_ARM_CONTEXT_BYTES = 2**28
 def taken(columns: Columns, rows: np.ndarray | slice) -> Columns:
     """Some rows of these columns."""
     return {name: column[rows] for name, column in columns.items()}
+
+
+def present(column: np.ndarray) -> np.ndarray:
+    """Where a column of objects is not None. Most are None throughout, which is quick to see."""
+    cells = column.tolist()
+    if cells.count(None) == len(cells):
+        return np.zeros(len(cells), bool)
+    return np.array([cell is not None for cell in cells])
 
 
 def joined(opened: Columns, closed: Columns) -> Columns:
@@ -119,6 +127,12 @@ class Ledger:
         """Set the status and outcomes at an index, or at an array of them."""
         self.status[rows], self.outcomes[rows] = status, outcomes
 
+    def mark_one(self, row: int, status: int, outcomes: Sequence[float]) -> None:
+        """The same for a live round, where writing number by number is several times as fast."""
+        self.status[row] = status
+        for column, outcome in enumerate(outcomes):
+            self.outcomes[row, column] = outcome
+
     def redate(self, since: float, to: float) -> None:
         """Correct the time of the decisions that a wrong clock has dated `since` or later."""
         rows = np.flatnonzero(self.time[: self.size] >= since)
@@ -146,7 +160,8 @@ class Ledger:
     def closed_rows(self) -> np.ndarray:
         """The indices of the closed decisions among the latest `keep`, or of fewer if they hold every arm's context."""
         rows = np.flatnonzero((self.status[: self.size] > HELD) & (self.number[: self.size] >= self.made - self.keep))
-        sizes = [0 if shown is None else shown.contexts.nbytes for shown in self.arm_contexts[rows].tolist()]
+        shown, sizes = self.arm_contexts[rows], np.zeros(len(rows))
+        sizes[present(shown)] = [each.contexts.nbytes for each in shown[present(shown)]]
         return rows[np.cumsum(sizes[::-1])[::-1] <= _MOST_ARM_CONTEXT_BYTES]
 
     def kept_rows(self) -> np.ndarray:

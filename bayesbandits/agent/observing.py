@@ -75,7 +75,7 @@ def observe_many(
     observed = Column("outcome").encode_many(_one_for_each(outcomes, decisions, "outcomes"))
     for at in np.flatnonzero(np.isnan(observed))[:1].tolist():
         raise BadCell(at, "outcome", "it is empty or NaN; correct or drop that row")
-    played = np.full(len(numbers), None) if arms is None else _one_for_each(arms, decisions, "arms").astype(object)
+    played = None if arms is None else _one_for_each(arms, decisions, "arms").astype(object)
 
     windows.tick(state)
     ledger, rows = state.ledger, state.ledger.find_many(numbers, tags)
@@ -114,12 +114,15 @@ def statuses_of(state: AgentState, tags: Sequence[str], numbers: Sequence[int]) 
     return found
 
 
-def _take(state: AgentState, rows: np.ndarray, outcomes: np.ndarray, arms: np.ndarray, waiting: np.ndarray) -> None:
+def _take(
+    state: AgentState, rows: np.ndarray, outcomes: np.ndarray, arms: np.ndarray | None, waiting: np.ndarray
+) -> None:
     """Check every row whose decision is in the ledger, and then learn or hold those that are `waiting`."""
     ledger, model, known = state.ledger, state.learner.model, np.flatnonzero(rows >= 0)
     played = np.full(len(rows), None)
     try:
-        played[known] = _overrides(state, rows[known], arms[known])
+        if arms is not None:
+            played[known] = _overrides(state, rows[known], arms[known])
         checked = feedback.rows_of(state, rows[known], outcomes[known], played[known])
         for at in np.flatnonzero(~model.possible_outcomes(checked))[:1].tolist():
             (context, arm, value, *_), outcome = checked.take(at), checked.outcome.item(at)
@@ -140,8 +143,6 @@ def _take(state: AgentState, rows: np.ndarray, outcomes: np.ndarray, arms: np.nd
 def _overrides(state: AgentState, rows: np.ndarray, arms: np.ndarray) -> np.ndarray:
     """The label or the number that was played in each row, or None where that is the decision's own arm."""
     played, known = np.full(len(rows), None), state.arms.known
-    if not np.not_equal(arms, None).any():  # type: ignore[call-overload]
-        return played
     chosen = state.ledger.arm[rows]
     named = [own if cells.is_empty(arm) else arm for arm, own in zip(arms.tolist(), chosen, strict=True)]
     positions, values = known.locate(named, state.learner.model.any_number)

@@ -7,7 +7,7 @@ import xarray as xr
 
 from bayesbandits.agent.archive import as_cells, ids_of
 from bayesbandits.agent.arm_set import ArmContexts, ArmSet
-from bayesbandits.agent.ledger import STATUSES, Columns
+from bayesbandits.agent.ledger import STATUSES, Columns, present
 from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import Schema, cells
@@ -30,7 +30,7 @@ def prediction(belief: Belief, context: np.ndarray, arms: ArmSet) -> xr.Dataset:
 def ledger_table(columns: Columns, base: BaseModel) -> pd.DataFrame:
     """Decisions as a frame, with their contexts decoded. `base` is the model on the arms that the agent began with."""
     played, shown, contexts = columns["played"], columns["arm_contexts"], columns["context"].copy()
-    overridden, described = (np.not_equal(part, None) for part in (played, shown))  # type: ignore[call-overload]
+    overridden, described = present(played), present(shown)
     for row in np.flatnonzero(overridden & described).tolist():
         contexts[row] = shown[row].contexts[shown[row].labels.index(played[row])]
     table = {

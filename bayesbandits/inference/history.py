@@ -111,7 +111,9 @@ class History:
             self._store(Rows._make(np.asarray(part)[None] for part in row), None)
             return
         at, (context, arm, value, outcomes, weight, count, time) = self._held, self._buffer
-        context[at], arm[at], value[at], outcomes[at], weight[at], count[at], time[at] = row
+        context[at], arm[at], value[at], observed, weight[at], count[at], time[at] = row
+        for column, outcome in enumerate(observed):  # Several times as fast as assigning a short sequence.
+            outcomes[at, column] = outcome
         if self._scale != 1:
             weight[at] /= self._scale
         self._held += 1

@@ -138,7 +138,9 @@ class Programs:
         def propensity(packed: Packed, plan: Packed, vector: Array, arm: Array) -> Array:
             (belief, state), message = self.packing.unpack(packed), self._read(vector, past, now)
             situation = Situation.of(belief, message.request, self.plan_packing.unpack(plan), state)
-            return step.propensity(self.planner, situation, arm, decision_key(message.seed, message.number))
+            return step.propensity(self.planner, situation, arm, decision_key(message.seed, message.number)).astype(
+                float
+            )
 
         return Program(live_round, jax.jit(propensity))
 
@@ -182,7 +184,7 @@ class Programs:
     def _forget(self, packed: Packed, plan: Packed, factor: Array | np.ndarray) -> tuple[Packed, Array]:
         belief, state = self.packing.unpack(packed)
         belief = belief.inference.forget(belief, factor[0])
-        return self.packing.pack((belief, state), jnp), step.status(belief)
+        return self.packing.pack((belief, state), jnp), step.status(belief).astype(int)
 
 
 # Agents with equal planners on one model share their compiled code.

@@ -4,6 +4,7 @@ A round changes its state in place, so no earlier belief survives it. Replaying 
 is how a propensity costs nothing until it is read, and how a failed or interrupted round is undone.
 """
 
+import struct
 import threading
 from typing import NamedTuple, cast
 
@@ -19,6 +20,7 @@ FAILURES = frozenset({Status.NO_ARM.value, Status.UNHEALTHY.value})
 # A sealed recording keeps only how its start differs from an earlier one's, if that is less than this share of it.
 _MOST_DIFFERENT = 1 / 32
 _FEW_DECISIONS = 64
+_INTEGER, _FLOAT = struct.Struct("=q"), struct.Struct("=d")
 
 
 class _Difference(NamedTuple):
@@ -84,7 +86,7 @@ class Recording:
         with self._lock, jax.enable_x64(True):
             state, self._live = self._live or self._replayed(len(self.entries)), None
             state, answer = program.play(state, self._plan, np.frombuffer(message))
-            result = int(_number(answer))
+            result = _number(answer)
             if result not in FAILURES:
                 self.entries.append((program, message, result))
                 self._live = state
@@ -138,7 +140,7 @@ class Recording:
 
         def chance(state: Packed) -> float:
             assert program.propensity is not None
-            return _number(program.propensity(state, self._plan, np.frombuffer(message), arm))
+            return _FLOAT.unpack(program.propensity(state, self._plan, np.frombuffer(message), arm))[0]
 
         if self._live and index == len(self.entries) - 1 and not self._programs.advances:
             return chance(self._live)
@@ -165,5 +167,5 @@ class Recording:
             self._start, self._plan, self.entries, self._cursor = (), (), [], None
 
 
-def _number(answer: jax.Array) -> float:
-    return np.asarray(answer).item()  # Several microseconds quicker than int() or float().
+def _number(answer: jax.Array) -> int:
+    return _INTEGER.unpack(answer)[0]  # Through its buffer, which is several microseconds quicker than int().
