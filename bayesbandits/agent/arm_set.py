@@ -1,7 +1,8 @@
 """Which arms are on offer, which are retired, and which position a new one takes."""
 
+import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,39 @@ from bayesbandits.numerics import padded_size
 
 # Up to here arms are added one position at a time, since exact planners pay dearly for spare ones.
 _FEW_ARMS = 8
+_LONGEST_CHAIN = 128
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class Change:
+    """Labels, as one change to earlier ones. When arms come and go, each decision would otherwise hold them all."""
+
+    earlier: Lineup
+    index: int
+    added: Label | None  # or None, if the label at the index was removed
+    depth: int
+
+    def __iter__(self) -> Iterator[Label]:
+        chain = [self]
+        while isinstance(whole := chain[-1].earlier, Change):
+            chain.append(whole)
+        labels = list(whole)
+        for change in reversed(chain):
+            if change.added is None:
+                del labels[change.index]
+            else:
+                labels.insert(change.index, change.added)
+        return iter(labels)
+
+
+type Lineup = tuple[Label, ...] | Change
 
 
 class Offer(NamedTuple):
     """The arms that one decision may take."""
 
     mask: np.ndarray  # by position
-    labels: tuple[Label, ...] | None  # None stands for all the arms that the agent began with
+    labels: Lineup | None  # None stands for all the arms that the agent began with
 
 
 class ArmContexts(NamedTuple):
@@ -92,9 +119,9 @@ class ArmSet:
         distinct, which = np.unique(masks, axis=0, return_inverse=True)
         return masks, np.fromiter(map(self._listed, distinct), object)[which]
 
-    def mask_of(self, labels: tuple[Label, ...] | None) -> np.ndarray:
+    def mask_of(self, labels: Lineup | None) -> np.ndarray:
         """The positions that a past offer's arms hold now."""
-        offered = set(self.labels if labels is None else labels)
+        offered = set(self.labels if labels is None or labels is self.everything.labels else labels)
         return np.array([label in offered for label in self.known.labels])
 
     def by_label(self, contexts: np.ndarray) -> ArmContexts:
@@ -114,7 +141,7 @@ class ArmSet:
         position = self.position(label)
         if len(self.labels) == 1:
             raise ValueError(f"{label!r} is the only arm left; add another before retiring it")
-        return ArmSet(self.known, (*self.retired, position), False)
+        return self._changed(self.known, (*self.retired, position), position)
 
     def adding(
         self, label: Label, features: object, payoff: float | None, busy: Collection[int], reuse: bool
@@ -129,7 +156,7 @@ class ArmSet:
             unchanged = features is None and payoff is None and known.table.payoff[former] != 0
             known = known.without(former)
             if unchanged or known.with_arm(former, label, features, payoff) == self.known:
-                return ArmSet(self.known, tuple(at for at in self.retired if at != former), False), None
+                return self._changed(self.known, tuple(at for at in self.retired if at != former), former), None
         size = len(known)
         spare = [at for at in np.flatnonzero(~known.live.mask).tolist() if at not in self.retired]
         idle = [at for at in self.retired if at not in busy]
@@ -141,7 +168,17 @@ class ArmSet:
         else:
             position, known = size, known.padded(padded_size(size + 1, 1) if reuse and size >= _FEW_ARMS else size)
         retired = tuple(at for at in self.retired if at != position)
-        return ArmSet(known.with_arm(position, label, features, payoff), retired, False), position
+        return self._changed(known.with_arm(position, label, features, payoff), retired, position), position
+
+    def _changed(self, known: Arms, retired: tuple[int, ...], position: int) -> ArmSet:
+        """The arms after the one at this position has come or gone."""
+        arms, earlier = ArmSet(known, retired, False), self.everything.labels or self.labels
+        if (depth := earlier.depth + 1 if isinstance(earlier, Change) else 1) <= _LONGEST_CHAIN:
+            added = known.labels[position] if arms.mask[position] else None
+            arms.everything = Offer(
+                arms.mask, Change(earlier, int(arms.positions.searchsorted(position)), added, depth)
+            )
+        return arms
 
     def _retired_position(self, label: Label) -> int | None:
         position = self.known.lookup.find(label) if cells.is_cell(label) else None

@@ -1,10 +1,12 @@
 """The decisions in memory, as columns: all that are still open, and the latest closed ones."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bayesbandits.agent.arm_set import Change, Lineup
 from bayesbandits.agent.decision import Source
 from bayesbandits.data.records import Label
 
@@ -32,6 +34,8 @@ _COLUMNS: dict[str, tuple[type, float | None]] = {
     "source": (object, None),  # of a propensity that is not known yet
 }
 _MOST_ARM_CONTEXT_BYTES = 2**28
+# A stored agent asks for the same labels in call after call.
+_labels_of = functools.lru_cache(maxsize=4)(tuple)
 
 
 def taken(columns: Columns, rows: np.ndarray | slice) -> Columns:
@@ -86,7 +90,7 @@ class Ledger:
         round: int,
         arm: Label,
         position: int,
-        available: tuple[Label, ...] | None,
+        available: Lineup | None,
         context: np.ndarray,
         source: Source | None,
     ) -> int:
@@ -179,7 +183,14 @@ class Ledger:
         for run in np.split(unread, np.flatnonzero(sources[1:] != sources[:-1]) + 1) if len(unread) else ():
             self.propensity[run] = self.source[run[0]].propensities(self.number[run])
             self.source[run] = None
-        return {name: getattr(self, name)[rows] for name in _COLUMNS if name != "source"}
+        columns = {name: getattr(self, name)[rows] for name in _COLUMNS if name != "source"}
+        offers = columns["available"].tolist()
+        if changes := {offer for offer in offers if type(offer) is Change}:
+            labels = {change: _labels_of(change) for change in changes}
+            columns["available"] = np.fromiter(
+                (labels[each] if type(each) is Change else each for each in offers), object
+            )
+        return columns
 
     def _blank(self, capacity: int) -> Columns:
         columns: Columns = {}

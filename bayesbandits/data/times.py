@@ -36,7 +36,7 @@ def seconds_of(times: object, name: str, form: str = ISO) -> np.ndarray:
             raise BadCell(row, name, f"{seconds[row]:g} is not in seconds since 1970; pass those, or datetimes")
         return seconds
     if column.dtype.kind == "M":
-        parsed, has_zone = pd.to_datetime(column, utc=True), np.full(len(column), column.dt.tz is not None)
+        parsed, has_zone = pd.to_datetime(column, utc=True, cache=False), np.full(len(column), column.dt.tz is not None)
     else:
         texts = column.astype(str).str.strip()
         parsed = _parsed(texts, form)

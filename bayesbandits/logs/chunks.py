@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
+import pandas as pd
 
 from bayesbandits.agent.row_ids import id_texts
 from bayesbandits.data import BadCell, Schema, cells
@@ -83,12 +84,17 @@ class Chunk:
 
     def times(self, name: str, form: str) -> np.ndarray:
         """A column of times in this form, as seconds since 1970. Numbers count from then, in seconds or finer units."""
-        codes, texts = self.spelling.texts(self.columns[name])
+        column = self.columns[name]
+        numbers = self.spelling.plain_numbers(column) if form == ISO else None
+        if numbers is not None and numbers.min() >= MOST_SECONDS / 1000:
+            return numbers / 1000.0 ** np.floor(np.log10(numbers / MOST_SECONDS) / 3 + 1)
+        if column.dtype == object:
+            # Most logs need no tidying, which costs more than the parsing.
+            with contextlib.suppress(ValueError):
+                return seconds_of(pd.to_datetime(column, format=form), name)
+        codes, texts = self.spelling.texts(column)
         with self.located():
             self._require_filled(name, np.array([not text for text in texts])[codes])
-            numbers = self.spelling.plain_numbers(self.columns[name]) if form == ISO else None
-            if numbers is not None and numbers.min() >= MOST_SECONDS / 1000:
-                return numbers / 1000.0 ** np.floor(np.log10(numbers / MOST_SECONDS) / 3 + 1)
             try:
                 return seconds_of(texts[: codes.max() + 1], name, form)[codes]
             except BadCell as bad:

@@ -168,26 +168,29 @@ class Log:
         numbered = [column.name for column in self.context.columns if any(map(cells.is_number, column.levels or ()))]
         return table.assign(**{name: table[name].replace("", None).astype("category") for name in numbered})
 
-    def columns(self, model: BaseModel, needs_times: bool = False) -> Columns:
-        """The columns that hold what this model learns from. With `needs_times`, doubtful times are an error."""
+    def columns(self, model: BaseModel, forgets: bool = False, needs_times: bool = False) -> Columns:
+        """The columns that hold what this model learns from.
+
+        Cells are searched for times only if the agent `forgets`. With `needs_times`, doubtful times are an error.
+        """
         context, time = self.context_for(model), None
         needs_times |= self.time is not None
         with contextlib.nullcontext() if needs_times else contextlib.suppress(BadLog):
-            time = self.time_column()
+            time = self.time_column(by_cells=forgets)
         time = None if self.time is None and time in context else time
         id = self.id or ("id" if self.is_ledger else None)
         return Columns(
             self.arm, self.outcome, context, time, self.time_format, needs_times, id, self.trials, self.weight
         )
 
-    def time_column(self) -> str | None:
+    def time_column(self, by_cells: bool = True) -> str | None:
         """The column that was named for the times, or else the one that holds some, by its name or its first cells."""
         if self.time is not None:
             return None if self.time == "none" else self.time
         if self.is_ledger and "time" in self.source.header:
             return "time"
         titles = [title for title in self.source.header if self.source.header.count(title) == 1]
-        first = next(self.source.chunks(titles), None)
+        first = next(self.source.chunks(titles), None) if by_cells else None
 
         def holds_times(title: str) -> bool:
             texts = [] if first is None else [tidy(cell) for cell in first.columns[title][:_SAMPLE].tolist()]

@@ -16,7 +16,7 @@ from bayesbandits.planners.protocol import Planner, Situation
 from bayesbandits.runtime import batches
 from bayesbandits.runtime.packing import Packed, Packing, place
 from bayesbandits.runtime.programs import CHOICE, Program, Sizes, mask_bits, programs_for, row_header
-from bayesbandits.runtime.recording import FAILURES, Recording
+from bayesbandits.runtime.recording import FAILURES, Recording, Start
 
 # An unread propensity may hold on to this much memory. Once the excess of all passes the budget, the oldest are
 # computed. A recording is long enough for its copy of the state to fit the allowance, within limits that bound
@@ -44,7 +44,7 @@ class LiveState:
         self._unpacked: tuple[Belief, PyTree] | None = None
         self._unread: collections.deque[tuple[weakref.ref, int]] = collections.deque()
         self._excess = 0
-        self._base: Packed = ()
+        self._last_start = Start()
         # Most requests bring the very same mask, so its bits are kept.
         self._mask, self._bits = np.zeros(0, bool), b""
 
@@ -144,7 +144,7 @@ class LiveState:
     def _seal(self, successor: Recording | None = None) -> None:
         recording, self.recording = self.recording, successor
         if recording is not None:
-            nbytes, decisions, self._base = recording.seal(self._base)
+            nbytes, decisions, self._last_start = recording.seal(self._last_start)
             self._keep(recording, nbytes, decisions)
 
     def _keep(self, source: Recording | batches.Batch, nbytes: int, decisions: int) -> None:

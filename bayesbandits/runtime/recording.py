@@ -19,33 +19,48 @@ from bayesbandits.runtime.programs import Program, Programs, halves
 FAILURES = frozenset({Status.NO_ARM.value, Status.UNHEALTHY.value})
 # A sealed recording keeps only how its start differs from an earlier one's, if that is less than this share of it.
 _MOST_DIFFERENT = 1 / 32
-_FEW_DECISIONS = 64
+_FEW_DECISIONS, _LONGEST_CHAIN = 64, 256
 _INTEGER, _FLOAT = struct.Struct("=q"), struct.Struct("=d")
 
 
-class _Difference(NamedTuple):
-    """Arrays, as the bytes in which they differ from some others."""
+class Difference(NamedTuple):
+    """Arrays, as the bytes in which they differ from earlier ones."""
 
-    base: Packed
+    earlier: Packed | Difference
     places: bytes
     values: bytes
-
-    @classmethod
-    def between(cls, base: Packed, arrays: Packed) -> _Difference | None:
-        """None unless few bytes differ."""
-        if [(each.shape, each.dtype) for each in base] != [(each.shape, each.dtype) for each in arrays]:
-            return None
-        new = _flat(arrays)
-        differs = _flat(base) != new
-        if np.count_nonzero(differs) > _MOST_DIFFERENT * len(new):
-            return None
-        return cls(base, np.flatnonzero(differs).astype(np.uint32).tobytes(), new[differs].tobytes())
+    depth: int
 
     def arrays(self) -> Packed:
-        flat = _flat(self.base)
-        flat[np.frombuffer(self.places, np.uint32)] = np.frombuffer(self.values, np.uint8)
-        parts = np.split(flat, np.cumsum([each.nbytes for each in self.base])[:-1])
-        return [part.view(each.dtype).reshape(each.shape) for part, each in zip(parts, self.base, strict=True)]
+        """The arrays themselves."""
+        chain = [self]
+        while isinstance(whole := chain[-1].earlier, Difference):
+            chain.append(whole)
+        flat = _flat(whole)
+        for link in reversed(chain):
+            flat[np.frombuffer(link.places, np.uint32)] = np.frombuffer(link.values, np.uint8)
+        parts = np.split(flat, np.cumsum([each.nbytes for each in whole])[:-1])
+        return [part.view(each.dtype).reshape(each.shape) for part, each in zip(parts, whole, strict=True)]
+
+
+class Start(NamedTuple):
+    """The start of a sealed recording, and the form in which that keeps it."""
+
+    arrays: Packed = ()
+    kept: Packed | Difference = ()
+
+    def followed_by(self, arrays: Packed) -> Start:
+        """A later start, kept as its difference from this one if that is small."""
+        depth = self.kept.depth + 1 if isinstance(self.kept, Difference) else 1
+        forms = ([(each.shape, each.dtype) for each in both] for both in (self.arrays, arrays))
+        if depth > _LONGEST_CHAIN or next(forms) != next(forms):
+            return Start(arrays, arrays)
+        new = _flat(arrays)
+        differs = _flat(self.arrays) != new
+        if np.count_nonzero(differs) > _MOST_DIFFERENT * len(new):
+            return Start(arrays, arrays)
+        places = np.flatnonzero(differs).astype(np.uint32)
+        return Start(arrays, Difference(self.kept, places.tobytes(), new[places].tobytes(), depth))
 
 
 def _flat(arrays: Packed) -> np.ndarray:
@@ -71,7 +86,7 @@ class Recording:
 
     def __init__(self, programs: Programs, plan: Packed, start: Packed) -> None:
         self._programs, self._plan = programs, plan
-        self._start: Packed | _Difference = start
+        self._start: Packed | Difference = start
         self.entries: list[tuple[Program, bytes, int]] = []
         self._unread: dict[int, int] = {}  # each decision's number, and its entry
         self._propensities: dict[int, float] = {}
@@ -101,20 +116,20 @@ class Recording:
             self._live = self._live or self._replayed(len(self.entries))
             return tuple(np.array(array) for array in self._live)
 
-    def seal(self, base: Packed) -> tuple[int, int, Packed]:
-        """Take no more rounds. `base` is the start of an earlier recording, which this one may share.
+    def seal(self, earlier: Start) -> tuple[int, int, Start]:
+        """Take no more rounds. The recording may share memory with an `earlier` start.
 
-        Returns the bytes that are kept for unread propensities, the number of those, and the base for the next.
+        Returns the bytes that are kept for unread propensities, the number of those, and the start for the next.
         """
         with self._lock:
             self._sealed, self._live, self._cursor = True, None, None
             self._release()
-            start, kept = cast(Packed, self._start), sum(len(entry[1]) for entry in self.entries)
+            arrays, unread = cast(Packed, self._start), len(self._unread)
             # When arms come and go, there is a recording for every few decisions, and little changes between them.
-            if 0 < len(self._unread) <= _FEW_DECISIONS and (difference := _Difference.between(base, start)):
-                self._start = difference
-                return kept + len(difference.places) + len(difference.values), len(self._unread), base
-            return kept + sum(array.nbytes for array in start), len(self._unread), start or base
+            start = earlier.followed_by(arrays) if 0 < unread <= _FEW_DECISIONS else Start(arrays, arrays)
+            kept = self._start = start.kept
+            size = 5 * len(kept.values) if isinstance(kept, Difference) else sum(array.nbytes for array in arrays)
+            return size + sum(len(entry[1]) for entry in self.entries), unread, start if unread else earlier
 
     @in_float64
     def propensity(self, number: int) -> float:
@@ -156,7 +171,7 @@ class Recording:
         """The state after this many entries. The caller owns it."""
         cursor, self._cursor = self._cursor, None
         if cursor is None or cursor[0] > count:
-            cursor = 0, place(self._start.arrays() if isinstance(self._start, _Difference) else self._start)
+            cursor = 0, place(self._start.arrays() if isinstance(self._start, Difference) else self._start)
         done, state = cursor
         for program, message, _ in self.entries[done:count]:
             state, _ = program.play(state, self._plan, np.frombuffer(message))

@@ -12,6 +12,7 @@ import pytest
 import bayesbandits as bb
 from bayesbandits.agent.row_ids import IdSet, hashed
 from bayesbandits.data.times import seconds_of
+from bayesbandits.runtime.recording import Difference
 
 NOW = datetime.datetime(2026, 6, 1, tzinfo=UTC)
 
@@ -261,6 +262,18 @@ def test_decisions_between_changes_of_arms_share_their_beliefs_memory_and_keep_t
             decisions.append(decision.propensity if read else decision)
         return agent, decisions
 
-    agent, decisions = turnover(read=False)
-    assert agent._access.state.learner.live._excess < 10 * 256 * 6 * 8  # ten whole beliefs
-    assert [decision.propensity for decision in decisions] == turnover(read=True)[1]
+    _, decisions = turnover(read=False)
+    assert sum(isinstance(decision._source._start, Difference) for decision in decisions) > 55
+    assert [decision.propensity for decision in reversed(decisions)] == turnover(read=True)[1][::-1]
+
+
+def test_the_ledger_names_the_arms_on_offer_through_any_changes(coins):
+    agent, rng, offered = bb.Agent(coins, bb.UCB(), seed=0), np.random.default_rng(0), []
+    for label in rng.choice(list("abc"), 400).tolist():
+        if label not in agent.arms:
+            agent.add_arm(label)
+        elif len(agent.arms) > 1:
+            agent.retire_arm(label)
+        agent.choose()
+        offered.append(tuple(agent.arms))
+    assert agent.decisions()["available"].tolist() == offered
