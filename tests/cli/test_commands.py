@@ -134,7 +134,7 @@ def test_choose_and_observe(cli, fitted, monkeypatch):
     ledger = bb.read_log("ledger.csv", "arm", "outcome")
     assert set(ledger.arms) <= set(LABELS)
     assert set(ledger.context.names) == {"age", "<i>device"}
-    assert bb.Agent.load("agent.db").history.count == 1010
+    assert bb.Agent.load("agent.db").history.count == 1005  # It had learned those rows.
 
     assert "--overwrite" in cli(FIT).err
     assert cli(FIT, "--overwrite").code == 0
