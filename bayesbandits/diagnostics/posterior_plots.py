@@ -78,8 +78,8 @@ def expected_rewards(source: AgentLike | xr.Dataset, context: TableLike = None, 
         >>> import bayesbandits as bb
         >>> agent = bb.Agent(bb.models.bernoulli(["red", "blue"]), bb.Thompson(), seed=0)
         >>> _ = agent.update(None, ["red", "blue", "red"], [1, 0, 1])
-        >>> [label.get_text() for label in bb.plot.expected_rewards(agent).get_yticklabels()]
-        ['red', 'blue']
+        >>> tuple(label.get_text() for label in bb.plot.expected_rewards(agent).get_yticklabels())
+        ('red', 'blue')
     """
     summary = _latest(source, context)
     shown = _leading(summary["expected_reward"].sel(statistic="upper"), _MAX_ROWS)
