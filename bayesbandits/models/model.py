@@ -84,7 +84,7 @@ class Model(BaseModel):
             raise ValueError(f"fn is {fn!r:.80}; pass a NumPyro function of (context, arm)")
         self.fn, self.arms, self.schema = fn, Arms.of(arms, arm_features, payoff), Schema.of(context)
         self._coords, self._inference = dict(coords or {}), _checked_inference(inference)
-        self._traced_models: dict[int, TracedModel] = {}
+        self._traced_models: dict[tuple[int, int], TracedModel] = {}  # by the number of arms and the edition
         self._check()
 
     @property
@@ -149,7 +149,7 @@ class Model(BaseModel):
 
     def in_edition(self, edition: int) -> Self:
         other = copy.copy(self)
-        other.edition, other._traced_models = edition, {}
+        other.edition = edition
         for cached in ("sites", "needed_columns", "interchangeable_arms"):
             vars(other).pop(cached, None)
         if other._traced.joint.ignores_handlers:
@@ -264,10 +264,10 @@ class Model(BaseModel):
 
     @property
     def _traced(self) -> TracedModel:
-        count = len(self.arms)
-        if count not in self._traced_models:
-            self._traced_models[count] = self._new_traced()
-        return self._traced_models[count]
+        key = (len(self.arms), self.edition)
+        if key not in self._traced_models:
+            self._traced_models[key] = self._new_traced()
+        return self._traced_models[key]
 
     def _new_traced(self) -> TracedModel:
         return TracedModel(self.fn, self.schema, self.arms, edition=self.edition, inference=self._inference)

@@ -1,5 +1,6 @@
 """Files that a release has written must go on opening, whole."""
 
+import functools
 import json
 import lzma
 import shutil
@@ -19,6 +20,12 @@ CUSTOM = ("glm", "laplace", "tempered", "own-network", "custom-planner")
 def then():
     """Soon after the files were written."""
     return datetime(2027, 1, 6, tzinfo=UTC)
+
+
+@functools.cache
+def built_once(build):
+    """A custom model is compiled for each object, so a case's two files share one."""
+    return functools.cache(build)
 
 
 def unpacked(name, folder):
@@ -42,6 +49,7 @@ def assert_same(found, expected, name):
 def test_every_kind_of_agent_opens_whole_and_goes_on(name, tmp_path):
     """The model and planner are passed again, as the program that wrote the file would pass them."""
     case, expected, path = CASES[name.partition(".")[0]], EXPECTED[name], unpacked(name, tmp_path)
+    case = case._replace(model=built_once(case.model))
     assert {"pending", "held"} <= set(expected["held"]["statuses"])
     written, again = path.read_bytes(), tmp_path / "again.db"
     bb.Agent.load(path, case.model(), case.planner, clock=then).save(again)
