@@ -165,7 +165,8 @@ class Ledger:
         """The indices of the closed decisions among the latest `keep`, or of fewer if they hold every arm's context."""
         rows = np.flatnonzero((self.status[: self.size] > HELD) & (self.number[: self.size] >= self.made - self.keep))
         shown, sizes = self.arm_contexts[rows], np.zeros(len(rows))
-        sizes[present(shown)] = [each.contexts.nbytes for each in shown[present(shown)]]
+        has_own = present(shown)
+        sizes[has_own] = [each.contexts.nbytes for each in shown[has_own]]
         return rows[np.cumsum(sizes[::-1])[::-1] <= _MOST_ARM_CONTEXT_BYTES]
 
     def kept_rows(self) -> np.ndarray:

@@ -16,7 +16,8 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
 
 _KEY = "command_line"
-_ROLES = ("time", "id", "trials", "weight")
+_COUNT_ROLES = ("trials", "weight")
+_ROLES = ("time", "id", *_COUNT_ROLES)
 
 
 def load(path: Path, declared: Declared) -> Agent:
@@ -58,7 +59,9 @@ def remember(agent: Agent, declared: Declared, log: Log) -> None:
 def with_earlier_roles(log: Log, agent: Agent) -> Log:
     """The log, with the columns that the first `fit` named for times, ids and counts, if it has them too."""
     notes, titles = agent.notes.get(_KEY, {}), {"none", *map(loosely, log.source.header)}
-    open_roles = [role for role in _ROLES[: 2 if log.trials or log.weight else None] if getattr(log, role) is None]
+    # Trials and weights exclude each other, so naming either one sets both aside.
+    replaced = _COUNT_ROLES if log.trials or log.weight else ()
+    open_roles = [role for role in _ROLES if role not in replaced and getattr(log, role) is None]
     earlier = {role: notes[role] for role in open_roles if notes.get(role) and loosely(notes[role]) in titles}
     form = notes.get("time_format", ISO) if log.time_format == ISO else log.time_format
     return dataclasses.replace(log, time_format=form, **earlier)

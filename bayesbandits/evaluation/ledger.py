@@ -63,10 +63,11 @@ def closed_rows(ledger: TableLike, rewards: TableLike, given: dict[str, TableLik
         )
 
     contexts: object = ledger_contexts(ledger[kept], schema)
-    if ARM_CONTEXTS in ledger and schema is None:
-        contexts = None  # The played arm's context gives that arm away, which would bias the reward model.
-    elif ARM_CONTEXTS in ledger and schema is not None and schema.width:
-        contexts = with_arm_contexts(ledger[ARM_CONTEXTS][kept], schema.encode_many(contexts), schema, labels)
+    if ARM_CONTEXTS in ledger:
+        if schema is None:
+            contexts = None  # The played arm's context gives that arm away, which would bias the reward model.
+        elif schema.width:
+            contexts = with_arm_contexts(ledger[ARM_CONTEXTS][kept], schema.encode_many(contexts), schema, labels)
     arms, propensities, available = (closed(name, given[name]) for name in ("arm", "propensity", "available"))
     return Closed(contexts, arms, closed("rewards", rewards), propensities, available)
 

@@ -71,10 +71,8 @@ class Columns:
         size = int(kept.sum())
         if self.trials is not None:
             source, outcomes, counts = _unpooled(totals, trials, is_poisson=_is_poisson(model))
-            rows, kept = (
-                rows.take(source)._replace(outcomes=outcomes[:, None], weight=counts, count=counts),
-                kept[source],
-            )
+            rows = rows.take(source)._replace(outcomes=outcomes[:, None], weight=counts, count=counts)
+            kept = kept[source]
         kept &= rows.count > 0
         return Block(rows if kept.all() else rows.take(kept), size)
 

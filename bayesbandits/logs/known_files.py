@@ -59,9 +59,10 @@ def without_known(source: Source, roles: Sequence[str], learned: Mapping[str, in
     prefix = "\0".join(map(loosely, roles)).encode() + b"\n"
     files = {} if source.delayed else {part.path: part for part in source.parts if hasattr(part, "content")}
     new, repeats, skipped_lines, rewritten = dict[str, int](), Counter[str](), dict[Path, float](), []
+    known = {} if again else dict(learned)
     # The smallest first, since yesterday's copy may lie beside a file that has grown.
     for path in sorted(files, key=lambda path: path.stat().st_size):
-        known, place = {} if again else {**learned, **new}, hashlib.sha256(prefix + bytes(path)).hexdigest()
+        place = hashlib.sha256(prefix + bytes(path)).hexdigest()
         content = _scanned(files[path].content(), prefix, known, is_same_path=place in known)
         # Two days' small tables may be equal by chance, so those are told apart by their order.
         repeats[content.digest] += not content.is_telling
@@ -70,7 +71,10 @@ def without_known(source: Source, roles: Sequence[str], learned: Mapping[str, in
             skipped_lines[path] = math.inf if digest in known else content.known_lines
         elif place in known:
             rewritten.append(files[path].name)
-        new |= {key: size for key, size in {digest: content.size, place: 0}.items() if key not in learned}
+        added = {key: size for key, size in {digest: content.size, place: 0}.items() if key not in learned}
+        new |= added
+        if not again:
+            known |= added
     if skipped_lines:
         lines = [(part, skipped_lines.get(part.path, 0)) for part in source.parts]
         parts = [_After(part, line) if line else part for part, line in lines if line < math.inf]

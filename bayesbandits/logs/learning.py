@@ -79,11 +79,8 @@ def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
     if not isinstance(log, Log):
         raise ValueError(f"log is {log!r:.80}; pass bb.read_log(source, arm, outcome)")
     with Console(stderr=True, quiet=not progress).status("Reading the log") as status, access_of(agent) as state:
-        columns, intake, whole = (
-            log.columns(state.learner.model, state.forgets, state.forgets_by_clock),
-            Intake(state),
-            log.source,
-        )
+        columns = log.columns(state.learner.model, state.forgets, state.forgets_by_clock)
+        intake, whole = Intake(state), log.source
         source, files, known, rewritten = without_known(whole, [log.arm, log.outcome], state.files, again)
         reader = _Reader(source, state.learner.model, columns, intake, status.update)
         # Ids are compared in one place, so their rows are read here.

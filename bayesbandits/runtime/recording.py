@@ -31,6 +31,11 @@ class Difference(NamedTuple):
     values: bytes
     depth: int
 
+    @property
+    def nbytes(self) -> int:
+        """The memory that this link of the chain takes."""
+        return len(self.places) + len(self.values)
+
     def arrays(self) -> Packed:
         """The arrays themselves."""
         chain = [self]
@@ -52,8 +57,7 @@ class Start(NamedTuple):
     def followed_by(self, arrays: Packed) -> Start:
         """A later start, kept as its difference from this one if that is small."""
         depth = self.kept.depth + 1 if isinstance(self.kept, Difference) else 1
-        forms = ([(each.shape, each.dtype) for each in both] for both in (self.arrays, arrays))
-        if depth > _LONGEST_CHAIN or next(forms) != next(forms):
+        if depth > _LONGEST_CHAIN or _forms(self.arrays) != _forms(arrays):
             return Start(arrays, arrays)
         new = _flat(arrays)
         differs = _flat(self.arrays) != new
@@ -61,6 +65,10 @@ class Start(NamedTuple):
             return Start(arrays, arrays)
         places = np.flatnonzero(differs).astype(np.uint32)
         return Start(arrays, Difference(self.kept, places.tobytes(), new[places].tobytes(), depth))
+
+
+def _forms(arrays: Packed) -> list[tuple[tuple[int, ...], np.dtype]]:
+    return [(each.shape, each.dtype) for each in arrays]
 
 
 def _flat(arrays: Packed) -> np.ndarray:
@@ -128,7 +136,7 @@ class Recording:
             # When arms come and go, there is a recording for every few decisions, and little changes between them.
             start = earlier.followed_by(arrays) if 0 < unread <= _FEW_DECISIONS else Start(arrays, arrays)
             kept = self._start = start.kept
-            size = 5 * len(kept.values) if isinstance(kept, Difference) else sum(array.nbytes for array in arrays)
+            size = kept.nbytes if isinstance(kept, Difference) else sum(array.nbytes for array in arrays)
             return size + sum(len(entry[1]) for entry in self.entries), unread, start if unread else earlier
 
     @in_float64

@@ -100,7 +100,7 @@ class Archived(Decisions, kind="archived"):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return tuple(id for id, status in zip(self.ids, self.statuses, strict=True) if status not in OPEN)
+        return _closed_ids(self)
 
 
 class Settled(Event, kind="settled"):
@@ -114,7 +114,7 @@ class Settled(Event, kind="settled"):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return tuple(id for id, status in zip(self.ids, self.statuses, strict=True) if status not in OPEN)
+        return _closed_ids(self)
 
 
 class Observed(Settled, kind="observed"):
@@ -245,6 +245,10 @@ class Snapshot(Event, kind="snapshot"):
 
 
 del KINDS[Decisions.kind], KINDS[Settled.kind]
+
+
+def _closed_ids(event: Archived | Settled) -> tuple[str, ...]:
+    return tuple(id for id, status in zip(event.ids, event.statuses, strict=True) if status not in OPEN)
 
 
 def indexed_lists(*columns: list[tuple[Label, ...] | None]) -> tuple[list[list[Label]] | None, list[list | None]]:

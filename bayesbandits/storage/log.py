@@ -90,7 +90,8 @@ class EventLog:
         record = self.store.get(kind.kind)
         if record is None and kind is Head:
             raise Unreadable(
-                f"{self.store} is empty or damaged, as it has no head; pass a model to `open`, or a backup"
+                f"{self.store} holds no agent, as it has no head; if it should, restore a backup, and if it is a new "
+                "store, pass a model to `open`"
             )
         if record is None:
             raise damaged(self.store, f"it has no {kind.kind}")
