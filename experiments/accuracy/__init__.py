@@ -1,0 +1,1 @@
+"""What decisions use, against reference posteriors. Run it as `python -m experiments.accuracy`."""
