@@ -119,7 +119,7 @@ class NormalBelief(Parametric):
         return jax.vmap(lambda node: self.replace(gaussian=after(node)))(jnp.asarray(nodes)), jnp.asarray(weights)
 
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
-        if self.structure.indices > 1:
+        if self.structure.indices > 1 or self.structure.signals is not None:
             return super().log_likelihood(context, scores, outcome)
 
         def one(play: Play, score: Array) -> Scalar:
@@ -189,11 +189,26 @@ class NormalBelief(Parametric):
 
     def signal(self, play: Play, marginal: Marginal) -> tuple[Indices, Scalar]:
         """A pull as a noisy observation of `signal @ indices`: the signal, and the variance of its noise."""
-        signal, variance = jax.grad(lambda indices: self.outcome_moments(play, indices), has_aux=True)(marginal.mean)
+        if self.structure.signals is None:
+            signal, variance = jax.grad(functools.partial(self.outcome_moments, play), has_aux=True)(marginal.mean)
+        else:
+            signals = self.structure.signals(self.hyper, marginal.mean, play)
+            signal, variance = self._blended(signals, play, marginal), jnp.ones(())
         # An outcome without moments is taken to halve the variance of the first index.
         known = jnp.isfinite(variance + signal.sum())
         signal = jnp.where(known, signal, np.arange(signal.size) == 0)
         return signal, jnp.maximum(jnp.where(known, variance, marginal.covariance[0, 0]), 1e-100)
+
+    def _blended(self, signals: Float[Array, "signals indices"], play: Play, marginal: Marginal) -> Indices:
+        """One signal with unit noise that tells as much about the reward as all of these; NaN if they tell nothing.
+
+        With signals G, covariance Σ and the reward's slope s, the blend is (GΣG' + I)⁻¹ GΣs, as in a Kalman gain.
+        """
+        slope = jax.grad(lambda indices: self.structure.reward(self.hyper, indices, play))(marginal.mean)
+        moved = times(marginal.covariance, signals)
+        inverse = root_and_inverse(times(signals, moved) + jnp.eye(len(signals)))[1]
+        blend = transposed_times(inverse, times(inverse, times(moved, slope)))
+        return transposed_times(signals, blend / jnp.sqrt(jnp.sum(blend**2)))
 
     def _score(self, play: Play, marginal: Marginal) -> Scores:
         signal, variance = self.signal(play, marginal)

@@ -95,7 +95,10 @@ class Belief(abc.ABC):
 
     @abc.abstractmethod
     def predict(self, context: Context) -> tuple[Moments, Moments]:
-        """The moments of each arm's expected reward, as accurately as possible, and those of its next outcome."""
+        """The moments of each arm's expected reward, as accurately as possible, and those of its next outcome.
+
+        Of several outcomes, that is the first.
+        """
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
@@ -129,8 +132,8 @@ class Belief(abc.ABC):
 
     @in_float64
     def update(self, context: Context, arm: Array | int, outcome: Array | float, weight: Array | float = 1.0) -> Self:
-        """The belief after one outcome. A weight of zero changes nothing."""
-        context, outcomes = jnp.asarray(context, float), jnp.asarray(outcome, float).reshape(1)
+        """The belief after one outcome, or a vector of a model's several. A weight of zero changes nothing."""
+        context, outcomes = jnp.asarray(context, float), jnp.asarray(outcome, float).reshape(-1)
         return self.inference.update(self, self.row(context, jnp.asarray(arm), outcomes, jnp.asarray(weight, float)))
 
     def row(self, context: Context, arm: Array, outcomes: Array, weight: Array, time: Array | float = jnp.nan) -> Rows:

@@ -33,11 +33,12 @@ class Form(enum.IntEnum):
 
 
 class Play(NamedTuple):
-    """One arm in one context."""
+    """One arm in one context, with its outcomes once they are known."""
 
     context: Float[Array, " width"]
     position: Array
     arm: ArmTable
+    outcomes: Float[Array, " outcomes"] | None = None  # NaN where absent
 
     @classmethod
     def at(cls, arms: ArmTable, context: Array, position: Array) -> Play:
@@ -89,12 +90,15 @@ class Structure:
     reward_indices: int
 
     index: Callable[[Hyper, Array, Array, Play], Indices]
-    outcome: Callable[[Hyper, Indices, Play], Distribution]
+    outcome: Callable[[Hyper, Indices, Play], Distribution]  # of the first outcome
     reward: Callable[[Hyper, Indices, Play], Scalar]
-    # Up to terms in the outcome alone.
+    # The whole row's, up to terms in the outcomes alone. It is given the first; the play holds them all.
     log_likelihood: Callable[[Hyper, Indices, Play, Array], Scalar]
     # The outcome's location and scale, if the scale depends on the indices.
     location_and_scale: Callable[[Hyper, Indices, Play], tuple[Array, Array]] | None
+    # Only where a row has several outcomes, or a factor: a pull is like seeing each of these rows times the indices,
+    # with standard normal noise.
+    signals: Callable[[Hyper, Indices, Play], Float[Array, "signals indices"]] | None
     log_prior: Callable[[Hyper, Params], Scalar]
     # A point inside the prior's support, to start a search from.
     start: Callable[[], tuple[Hyper, Params]]
@@ -146,8 +150,8 @@ class Structure:
         return play._replace(arm=play.arm._replace(value=jnp.asarray(value, float)))
 
     def weighted_play(self, arms: ArmTable, row: Rows) -> tuple[Rows, Play]:
-        """A row with the weight that it has in the model's likelihood, and the play behind it."""
-        play = self.play(arms, row.context, row.arm, row.value)
+        """A row with the weight that it has in the model's likelihood, and the play behind it, with its outcomes."""
+        play = self.play(arms, row.context, row.arm, row.value)._replace(outcomes=row.outcomes)
         if self.weight is None:
             return row, play
         return row._replace(weight=jnp.where(row.weight == 0, 0, row.weight * self.weight(play))), play

@@ -54,7 +54,7 @@ class Rows[A: np.ndarray | Array](NamedTuple):
         context: The encoded context of the arm that was played.
         arm: That arm's position.
         value: Its number, which a logged row may take from outside the list of arms.
-        outcomes: One for each name in the model's `outcomes`.
+        outcomes: One for each name in the model's `outcomes`. Of several, an absent one is NaN.
         weight: What the row's log likelihood is multiplied by: `count`, less what is forgotten. Padding has 0.
         count: How many equal observations the row stands for.
         time: When its decision was made, in seconds since 1970; NaN if that is not known.
@@ -70,8 +70,9 @@ class Rows[A: np.ndarray | Array](NamedTuple):
 
     @classmethod
     def of(cls, context: ArrayLike, arm: ArrayLike, value: ArrayLike, outcome: ArrayLike) -> Rows[np.ndarray]:
-        """Rows that count once each, with one outcome and no time."""
-        ones, outcomes = np.ones(np.shape(arm)), np.asarray(outcome, float)[..., None]
+        """Rows that count once each, with no time. `outcome` is one number for each, or has a last axis of outcomes."""
+        ones, outcomes = np.ones(np.shape(arm)), np.asarray(outcome, float)
+        outcomes = outcomes[..., None] if outcomes.ndim == ones.ndim else outcomes
         return Rows(np.asarray(context), np.asarray(arm), np.asarray(value, float), outcomes, ones, ones, ones * np.nan)
 
     @classmethod

@@ -1,7 +1,7 @@
 """What `simulate` needs from an environment."""
 
 import abc
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Self
 
 import jax
@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 from bayesbandits.beliefs.protocol import Context, PerArm
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import ONE_OUTCOME, BaseModel
 
 # An environment without its arrays: the structure of its attributes, and each leaf's value, or None for an array.
 type _Settings = tuple[PyTreeDef, tuple[Hashable, ...]]
@@ -65,6 +65,11 @@ class Env(abc.ABC):
         """How the contexts are encoded."""
         return self.model.schema
 
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """The names of what is observed of a decision."""
+        return self.model.outcomes if hasattr(self, "model") else ONE_OUTCOME
+
     def start(self, key: PRNGKeyArray) -> PyTree:
         """Draw one run's world."""
         return None
@@ -78,8 +83,8 @@ class Env(abc.ABC):
         """Each arm's true expected reward, from which regret is measured."""
 
     @abc.abstractmethod
-    def outcome(self, world: PyTree, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
-        """Draw the outcome of playing `arm`."""
+    def outcome(self, world: PyTree, context: Context, arm: Array, key: PRNGKeyArray) -> Array | Mapping[str, Array]:
+        """Draw the outcome of playing `arm`. Several go in a mapping by name, with NaN for one that is absent."""
 
     def available(self, world: PyTree, context: Context) -> Bool[Array, " arms"]:
         """The arms that may be played in this round."""

@@ -1,5 +1,6 @@
 """An environment that takes a model as the truth, to try planners on it before going live."""
 
+import warnings
 from typing import Protocol, TypeIs
 
 import jax
@@ -10,9 +11,11 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.beliefs.structure import Values
+from bayesbandits.data import cells
 from bayesbandits.envs import noise
 from bayesbandits.envs.protocol import Env
 from bayesbandits.inference.history import History
+from bayesbandits.models.analysis.replicates import drawn_outcomes
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key, threefry_key
@@ -56,13 +59,13 @@ class Rehearsal(Env):
     def rewards(self, world: Values, context: Context) -> PerArm:
         return jax.vmap(lambda arm: self._play(world, context, arm)[1])(jnp.arange(len(self.arms)))
 
-    def outcome(self, world: Values, context: Context, arm: Array, key: PRNGKeyArray) -> Array:
-        law = self._play(world, context, arm)[0]
-        if isinstance(law, dist.Poisson):
-            return noise.poisson(key, jnp.asarray(law.rate, float))
-        if isinstance(law, dist.BernoulliProbs | dist.BernoulliLogits):
-            return noise.bernoulli(key, jnp.asarray(law.probs))
-        return jnp.asarray(law.sample(threefry_key(key)), float)
+    def outcome(self, world: Values, context: Context, arm: Array, key: PRNGKeyArray) -> Array | dict[str, Array]:
+        if len(self.outcomes) == 1:
+            return _draw(self._play(world, context, arm)[0], key)
+        table, played = self.arms.table, context if context.ndim == 1 else context[arm]
+        play = self.model.density.structure.play(table, played, arm, jnp.asarray(table.value)[arm])
+        drawn = drawn_outcomes(self.model.joint, world, play, key, _draw)
+        return dict(zip(self.outcomes, jnp.where(drawn.is_masked, jnp.nan, drawn.outcomes), strict=True))
 
     def available(self, world: Values, context: Context) -> Bool[Array, " arms"]:
         return jnp.asarray(self.arms.live.mask)
@@ -72,9 +75,20 @@ class Rehearsal(Env):
         return self.model.outcome(world, played, arm, jnp.asarray(table.value)[arm], table)
 
 
+def _draw(law: dist.Distribution, key: PRNGKeyArray) -> Array:
+    if isinstance(law, dist.Poisson):
+        return noise.poisson(key, jnp.asarray(law.rate, float))
+    if isinstance(law, dist.BernoulliProbs | dist.BernoulliLogits):
+        return noise.bernoulli(key, jnp.asarray(law.probs))
+    return jnp.asarray(law.sample(threefry_key(key)), float)
+
+
 @in_float64
 def from_model(model: Model | AgentLike, contexts: object = None) -> Rehearsal:
     """Draw each run's truth from a model's prior, or from an agent's posterior, and its outcomes from the model.
+
+    Of several outcomes, each is drawn given the earlier ones, and one that is masked is absent. A flag of censoring
+    that has no distribution of its own says "not censored", since the model does not state the limit.
 
     Args:
         model: A NumPyro model, or an agent on one.
@@ -95,6 +109,12 @@ def from_model(model: Model | AgentLike, contexts: object = None) -> Rehearsal:
     if not isinstance(source, Model):
         raise ValueError(
             f"cannot draw a truth from a {type(source).__name__}; pass a NumPyro model, or an agent on one"
+        )
+    if factors := source.joint.row_factors:
+        warnings.warn(
+            f"outcomes are drawn from their sites' distributions alone, but the likelihood also has "
+            f"{cells.listed(factors)}, so planners may not learn this truth; for a faithful one, write a bb.Env",
+            stacklevel=3,
         )
     history = agent.history.copy() if agent else None
     if contexts is not None or not source.schema.width:

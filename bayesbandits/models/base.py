@@ -4,12 +4,13 @@ import abc
 import copy
 import warnings
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import BadCell, Schema, cells
+from bayesbandits.data import outcomes as given_outcomes
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.records import Rows
 from bayesbandits.inference.history import History
@@ -19,8 +20,23 @@ from bayesbandits.inference.history import History
 # and the fingerprint covered five arms.
 FIRST_EDITION, EDITION = 1, 2
 
+ONE_OUTCOME = ("y",)
+
 # A built-in model's name in `bb.models`, and its settings other than the arms and the context.
 type Recipe = tuple[str, dict[str, str | float | None]]
+
+
+class Impossible(NamedTuple):
+    """An outcome that a model cannot have."""
+
+    row: int
+    name: str  # "outcome", unless the model has several
+    outcome: float
+    problem: str  # such as "must be 0 or 1"
+
+    def bad_cell(self) -> BadCell:
+        """The error for a row of a table."""
+        return BadCell(self.row, self.name, f"{self.outcome:g} {self.problem}; correct or drop that row")
 
 
 class BaseModel(abc.ABC):
@@ -29,7 +45,7 @@ class BaseModel(abc.ABC):
     arms: Arms
     schema: Schema
     # The names of what is observed of a decision.
-    outcomes: tuple[str, ...] = ("y",)
+    outcomes: tuple[str, ...] = ONE_OUTCOME
     # For a built-in model only.
     recipe: Recipe | None = None
     given_settings: frozenset[str] = frozenset()
@@ -45,10 +61,13 @@ class BaseModel(abc.ABC):
     def prior(self) -> Belief:
         """The belief before any outcome."""
 
-    def history(self) -> History:
-        """An empty history, which starts from the prior."""
-        prior = self.prior()
-        return prior.inference.history(prior, self.schema.width)
+    def history(self, start: Belief | None = None) -> History:
+        """An empty history, which starts from this belief, or else from the prior."""
+        start = self.prior() if start is None else start
+        history = start.inference.history(start, self.schema.width)
+        if len(self.outcomes) == 1:
+            return history
+        return history.load(history.to_arrays() | {"rows.outcomes": np.empty((0, len(self.outcomes)))})
 
     @abc.abstractmethod
     def with_arms(self, arms: Arms) -> BaseModel:
@@ -79,16 +98,27 @@ class BaseModel(abc.ABC):
                     stacklevel=2,
                 )
 
+    def warn_of_unlearned(self, rows: Rows) -> None:
+        """Say so if some of these rows, or some of their outcomes, cannot be learned from."""
+        self.warn_of_empty_numbers(rows.context)
+
     def _empty_advice(self, name: object) -> str:
         return f"give them an effect in the model's function, which can read context.empty[{name!r}]"
 
     @abc.abstractmethod
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
-        """Why this outcome is impossible, such as "must be 0 or 1", or None. Quick enough for a live round."""
+        """Why a lone outcome is impossible, such as "must be 0 or 1", or None. Quick enough for a live round."""
 
     @abc.abstractmethod
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
-        """Whether each row's outcome is possible."""
+        """Whether each row's outcomes are possible."""
+
+    def first_impossible(self, rows: Rows) -> Impossible | None:
+        """The first outcome in these rows that the model cannot have."""
+        for row in np.flatnonzero(~self.possible_outcomes(rows))[:1].tolist():
+            (context, arm, value, *_), outcome = rows.take(row), rows.outcome.item(row)
+            return Impossible(row, "outcome", outcome, str(self.outcome_problem(context, arm, value, outcome)))
+        return None
 
     @abc.abstractmethod
     def fingerprint(self) -> dict[str, Any]:
@@ -98,30 +128,14 @@ class BaseModel(abc.ABC):
         """Check logged rows and encode them, looking their labels up in `current` or else in the model's arms."""
         current = self.arms if current is None else current
         position, value = current.locate(arms, any_number=self.any_number)
-        outcome = _outcome_column(outcomes)
+        outcome = given_outcomes.table(outcomes, self.outcomes)
         if len(outcome) != len(position):
             raise ValueError(f"got {len(position)} arms but {len(outcome)} outcomes; pass one of each for every row")
         context = self.schema.encode_many(contexts, current.live, rows=len(position))
         if context.ndim == 3:
             context = context[np.arange(len(position)), position]
         rows = Rows.of(context, position, value, outcome)
-        for row in np.flatnonzero(~self.possible_outcomes(rows))[:1]:
-            problem = self.outcome_problem(context[row], position[row], value[row], outcome[row])
-            raise BadCell(int(row), "outcome", f"{outcome[row]:g} {problem}; correct or drop that row")
-        self.warn_of_empty_numbers(context)
+        if impossible := self.first_impossible(rows):
+            raise impossible.bad_cell()
+        self.warn_of_unlearned(rows)
         return rows
-
-
-def _outcome_column(outcomes: object) -> np.ndarray:
-    column = np.asarray(outcomes)
-    if column.ndim == 2 and column.shape[1] == 1:
-        column = column[:, 0]
-    if column.ndim != 1:
-        raise ValueError(f"outcomes have shape {column.shape}; pass one number for each row")
-    if column.dtype.kind not in "biuf":
-        for row, cell in enumerate(column.tolist()):
-            try:
-                float(cell)
-            except TypeError, ValueError:
-                raise BadCell(row, "outcome", f"{cell!r} is not a number; correct or drop it") from None
-    return column.astype(float, copy=False)

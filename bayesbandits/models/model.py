@@ -7,28 +7,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import numpyro
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
 from bayesbandits.data import Schema, TableLike, cells
 from bayesbandits.data.arms import Arms, ArmsLike
+from bayesbandits.data.outcomes import checked_names
 from bayesbandits.data.records import ArmTable, Label, Rows
 from bayesbandits.inference.history import History, chunks
 from bayesbandits.inference.laplace import Laplace
 from bayesbandits.inference.protocol import Density, Draws, Inference
-from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.fingerprint import fingerprint
+from bayesbandits.models.analysis.joint import Joint
+from bayesbandits.models.analysis.likelihood import Likelihood
 from bayesbandits.models.analysis.limits import TooLarge
-from bayesbandits.models.analysis.recorder import OUTCOME
-from bayesbandits.models.analysis.sites import Site, describe_sites, in_words
+from bayesbandits.models.analysis.sites import Site, describe_sites, likelihood_in_words
 from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.analysis.tracing import REWARD, ModelFunction
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import ONE_OUTCOME, BaseModel, Impossible
+from bayesbandits.models.outcome_checks import OutcomeChecks
 from bayesbandits.numerics import in_float64, threefry_key
 
 
@@ -50,6 +51,10 @@ class Model(BaseModel):
         arm_features: a row of numbers for each arm. A table is standardised, with an indicator for each level.
         payoff: each arm's value per unit of reward, such as its price.
         coords: labels for the entries of other plates, by the plate's name.
+        outcomes: the sites that are observed. With several, `observe` takes a mapping and `update` a table, one that
+            is absent or empty is left out of its row's likelihood, and `fn` must state `"expected_reward"`. A
+            `numpyro.factor` or a site with `obs=` is part of the likelihood too, if it reads the context, the arm
+            or an outcome.
         inference: how rows become a belief: `"laplace"`, or an instance of your own `bb.Inference`. By default it is
             exact where the model is conjugate, and Laplace otherwise.
 
@@ -78,11 +83,13 @@ class Model(BaseModel):
         payoff: TableLike = None,
         coords: Mapping[str, Sequence[Label]] | None = None,
         *,
+        outcomes: Sequence[str] = ONE_OUTCOME,
         inference: Inference | str | None = None,
     ) -> None:
         if not callable(fn):
             raise ValueError(f"fn is {fn!r:.80}; pass a NumPyro function of (context, arm)")
         self.fn, self.arms, self.schema = fn, Arms.of(arms, arm_features, payoff), Schema.of(context)
+        self.outcomes = checked_names(outcomes)
         self._coords, self._inference = dict(coords or {}), _checked_inference(inference)
         self._traced_models: dict[tuple[int, int], TracedModel] = {}  # by the number of arms and the edition
         self._check()
@@ -96,6 +103,11 @@ class Model(BaseModel):
     def density(self) -> Density:
         """The model as an inference method sees it."""
         return self._traced
+
+    @property
+    def joint(self) -> Joint:
+        """The prior and the likelihood, as the function states them."""
+        return self._traced.joint
 
     @functools.cached_property
     @in_float64
@@ -134,6 +146,7 @@ class Model(BaseModel):
         other = copy.copy(self)
         other.arms = arms
         vars(other).pop("sites", None)
+        vars(other).pop("_checks", None)
         if len(arms) != len(self.arms):
             try:
                 other._traced  # noqa: B018  Trace now, so that a function written for fewer arms fails here.
@@ -150,7 +163,7 @@ class Model(BaseModel):
     def in_edition(self, edition: int) -> Self:
         other = copy.copy(self)
         other.edition = edition
-        for cached in ("sites", "needed_columns", "interchangeable_arms"):
+        for cached in ("sites", "needed_columns", "interchangeable_arms", "_checks"):
             vars(other).pop(cached, None)
         if other._traced.joint.ignores_handlers:
             warnings.warn(
@@ -178,7 +191,7 @@ class Model(BaseModel):
     def outcome(
         self, values: Values, context: Array, position: Array, value: Array, arms: ArmTable, fresh: bool = False
     ) -> tuple[Distribution, Array]:
-        """One play's outcome distribution and expected reward, at these values of the latent sites.
+        """One play's distribution of its first outcome, and its expected reward, at these values of the latent sites.
 
         Unseen categories share one effect, as they do when rows are learned; with `fresh`, they get the prior's.
         """
@@ -186,6 +199,10 @@ class Model(BaseModel):
         play = self._traced.structure.play(arms, context, position, value)
         law, reward = joint.play(values, play._replace(context=context) if fresh else play)
         return law, play.arm.payoff * reward
+
+    def likelihood(self, values: Values, row: Rows, arms: ArmTable) -> Likelihood:
+        """What the function states of a single row, at these values of the latent sites."""
+        return self.joint.row(values, self._traced.structure.weighted_play(arms, row)[1])[0]
 
     @in_float64
     def log_prior(self, values: Values) -> Array:
@@ -222,31 +239,32 @@ class Model(BaseModel):
         return draws._replace(values=draws.values | _derived(self._traced, draws.values))
 
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
-        possible = self._fixed_range
-        if possible is None:
-            if self._is_unchecked(context, outcome):
-                return None
-            possible = self._range_of_play(context, arm, value)
-        return None if possible.holds(float(outcome)) else f"must be {possible}"
+        return self._checks.problem(context, arm, value, outcome)
 
     def possible_outcomes(self, rows: Rows) -> np.ndarray:
-        with np.errstate(invalid="ignore"):
-            if self._fixed_range:
-                return self._fixed_range.holds(np.asarray(rows.outcome))
-            return self._range_at(rows).holds(np.asarray(rows.outcome)) | self._is_unchecked(rows.context, rows.outcome)
+        return self._checks.possible(rows).all(1)
+
+    def first_impossible(self, rows: Rows) -> Impossible | None:
+        return self._checks.first_impossible(rows)
+
+    def warn_of_unlearned(self, rows: Rows) -> None:
+        super().warn_of_unlearned(rows)
+        self._checks.warn_of_stranded(rows)
 
     @in_float64
     def fingerprint(self) -> dict[str, Any]:
         sites = {name: list(site.shape) for name, site in self.sites.items() if site.latent}
         chosen = {} if self._inference is None else {"inference": _described(self._inference)}
+        if self.outcomes != ONE_OUTCOME:
+            chosen = {"outcomes": list(self.outcomes)} | chosen  # type: ignore[assignment]
         return {"sites": sites} | chosen | fingerprint(self._traced, self.arms.table, is_custom=self.recipe is None)
 
     def __repr__(self) -> str:
         joint = self._traced.joint
         name = self.recipe[0] if self.recipe else getattr(self.fn, "__name__", "custom")
         with jax.enable_x64(True):
-            outcome = in_words(joint, joint.stated.outcome)
-        objective = REWARD if REWARD in joint.stated.deterministic else f"the mean of {OUTCOME}"
+            likelihood = likelihood_in_words(joint)
+        objective = REWARD if REWARD in joint.stated.deterministic else f"the mean of {self.outcomes[0]}"
         lines = [
             f"Model {name}",
             f"  arms: {cells.listed(self.arms.live.labels)}",
@@ -256,7 +274,7 @@ class Model(BaseModel):
                 for site in self.sites.values()
                 if site.latent
             ),
-            f"  {OUTCOME} ~ {outcome}",
+            *(f"  {line}" for line in likelihood),
             f"  maximises: {'payoff × ' * self.arms.has_payoff}{objective}",
             f"  update: {self.method}",
         ]
@@ -270,40 +288,13 @@ class Model(BaseModel):
         return self._traced_models[key]
 
     def _new_traced(self) -> TracedModel:
-        return TracedModel(self.fn, self.schema, self.arms, edition=self.edition, inference=self._inference)
+        return TracedModel(
+            self.fn, self.schema, self.arms, edition=self.edition, inference=self._inference, outcomes=self.outcomes
+        )
 
     @functools.cached_property
-    @in_float64
-    def _fixed_range(self) -> densities.Range | None:
-        """The possible outcomes, or None if they depend on the context or the arm."""
-        joint = self._traced.joint
-        if joint.reads_play(joint.stated.outcome_range):
-            return None
-        possible = joint.outcome_range(None).plain()
-        if possible.whole or np.isinf(possible[:2]).all():
-            return possible
-        found = self._range_of_play(self.schema.typical, 0, self.arms.table.value[0])
-        return possible._replace(has_lower=found.has_lower, has_upper=found.has_upper)
-
-    def _is_unchecked(
-        self, context: Float[np.ndarray, "*rows width"], outcome: Float[np.ndarray, "*rows"] | float
-    ) -> Bool[np.ndarray, "*rows"]:
-        """Whether a finite outcome passes as it is, because its row lacks a needed number and will not be learned.
-
-        The range of such a row would rest on an imputed value, such as the mean number of trials.
-        """
-        return np.isnan(context[..., list(self.needed_columns)]).any(-1) & np.isfinite(outcome)
-
-    def _range_of_play(self, context: Float[np.ndarray, " width"], arm: int, value: float) -> densities.Range:
-        return self._range_at(Rows.of(context[None], np.array([arm]), np.array([value]), np.zeros(1))).plain()
-
-    @in_float64
-    def _range_at(self, rows: Rows) -> densities.Range:
-        found = np.hstack(
-            [np.empty((5, 0)), *(_ranges(self._traced, self.arms.table, piece) for piece in chunks(rows))]
-        )
-        lower, upper, whole, *closed = found[:, : len(rows.arm)]
-        return densities.Range(lower, upper, bool(whole.all()), *np.array(closed, bool))
+    def _checks(self) -> OutcomeChecks:
+        return OutcomeChecks(self._traced, self.arms.table)
 
     def _check(self) -> None:
         """Trace the function and build its prior, so that a model that cannot work fails here."""
@@ -333,15 +324,6 @@ def _prior_draws(traced: TracedModel, key: PRNGKeyArray, count: int) -> Values:
 @jax.jit(static_argnums=0)
 def _derived(traced: TracedModel, values: Values) -> Values:
     return jax.vmap(lambda draw: traced.joint.derived(draw, None))(values)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _ranges(traced: TracedModel, arms: ArmTable, rows: Rows) -> Array:
-    def one(row: Rows) -> Array:
-        play = traced.structure.play(arms, row.context, row.arm.astype(int), row.value)
-        return jnp.array(traced.joint.closed_range(play), float)
-
-    return jax.vmap(one, out_axes=1)(rows)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from bayesbandits import step
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import outcomes
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.records import Request, Rows, Status
 from bayesbandits.inference.history import History, checked
@@ -123,7 +124,7 @@ class Learner:
         """Until `resume`, hold the belief and history as they would be after these rows. Nothing may be learned."""
         self.flush()
         belief, state = self.live.current()
-        key = (self.history, self.history.count, self.aged_to, len(when), when.sum(), rows.outcomes.sum())
+        key = (self.history, self.history.count, self.aged_to, len(when), when.sum(), np.nansum(rows.outcomes))
         if self._supposed is None or self._supposed[0] != key:
             history = self.history.copy()
             self._supposed = (key, history.learn(belief, aged(rows, self.aged_to - when, self.half_life)), history)
@@ -212,8 +213,9 @@ class Learner:
         if status == _UNHEALTHY:
             tag, number = feedback.decision
             self.on_failure(tag, number)
+            outcome = outcomes.in_words(self.model.outcomes, feedback.row.outcomes)
             raise ValueError(
-                f"the outcome {feedback.row.outcomes[0]:g} of decision '{tag}-{number}' could not be learned: "
+                f"the outcome {outcome} of decision '{tag}-{number}' could not be learned: "
                 f"{self.history.inference.failure}. It was dropped and the last good belief kept; "
                 "nothing else was done, so repeat this call if it was about something else"
             )

@@ -5,7 +5,7 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from bayesbandits import step
 from bayesbandits.data.checks import whole_number
+from bayesbandits.data.outcomes import titles
 from bayesbandits.envs.protocol import Env
 from bayesbandits.envs.rehearsal import AgentLike
 from bayesbandits.linalg import CORES
@@ -36,6 +37,7 @@ _CHUNK_BYTES = 2**20
 _WIDEST_CHUNK = 64
 _REPLAY_BYTES = 2**27
 _TIMERS = ("seconds", "solve_seconds", "compile_seconds")
+_OWN_NAMES = (*_TIMERS, "regret", "arm", "position", "context", "planner", "run", "round", "column", "agent_seed")
 
 Source = BaseModel | AgentLike | None
 
@@ -64,7 +66,8 @@ def simulate[Name: Hashable](
         rounds: Decisions in each run.
         runs: Independent repetitions. Run `r` is the same however many there are.
         seed: Fixes all randomness; None draws a fresh one.
-        record: Also keep each round's `arm`, its `position`, its encoded `context` and the `outcome`.
+        record: Also keep each round's `arm`, its `position`, its encoded `context` and the `outcome`. Several
+            outcomes have a variable each, under their names.
         progress: Whether to show a bar on standard error. By default, only in a terminal or a notebook.
         client: A `distributed.Client`, to play the runs on its workers with the same result.
         chunk: Runs that are vectorised together. The default suits the belief's size and the number of cores.
@@ -109,6 +112,11 @@ def simulate[Name: Hashable](
     return result
 
 
+def recorded_outcomes(names: Sequence[str], all_names: Sequence[str]) -> list[str]:
+    """The variables of a result that hold these among all of an environment's outcomes."""
+    return ["outcome"] if len(all_names) == 1 else titles(names, _OWN_NAMES)
+
+
 @contextlib.contextmanager
 def _timed(timers: xr.DataArray, index: int) -> Iterator[None]:
     start = time.perf_counter()
@@ -122,7 +130,7 @@ def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, 
     plan = step.plan_for(planner, entry.belief, width, progress)
     state = planner.start(plan, entry.belief)
     aligned = np.array_equal(entry.env_positions, np.arange(len(entry.env.arms)))
-    setup = jax.device_put(Setup(entry.env, entry.env_positions, plan, planner, width, aligned))
+    setup = jax.device_put(Setup(entry.env, entry.env_positions, plan, planner, width, aligned, entry.env_outcomes))
     refits = entry.history.checkpoints(rounds)
     replay_bytes = bytes_of(blank_rows(entry.history, refits[-1])) if refits else 1
     widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, state)), _REPLAY_BYTES // replay_bytes)
@@ -140,7 +148,8 @@ def _chunk_size(runs: int, widest: int) -> int:
 def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) -> xr.Dataset:
     dims, shape = ("planner", "run", "round"), (len(entries), runs, rounds)
     schema = max((entry.model.schema for entry in entries), key=lambda schema: schema.width)
-    size = 8 * math.prod(shape) * (4 + schema.width if record else 1)
+    outcomes = {name for entry in entries for name in recorded_outcomes(entry.env_outcomes, entry.env.outcomes)}
+    size = 8 * math.prod(shape) * (3 + len(outcomes) + schema.width if record else 1)
     if size > MAX_RESULT_BYTES:
         raise ValueError(
             f"the result would take {size / 2**30:,.0f} GiB, over the limit of {MAX_RESULT_BYTES / 2**30:.0f}; "
@@ -156,9 +165,9 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
     labels = [label for entry in entries for label in entry.model.arms.live.labels]
     numeric = all(isinstance(label, int | float) for label in labels)
     return result.assign(
+        {name: (dims, np.full(shape, np.nan)) for name in sorted(outcomes)},
         arm=(dims, np.empty(shape, np.array(labels).dtype if numeric else object)),
         position=(dims, np.empty(shape, np.int32)),
-        outcome=(dims, np.empty(shape)),
         context=((*dims, "column"), np.full((*shape, schema.width), np.nan)),
     ).assign_coords(column=list(schema.names))
 
@@ -168,5 +177,6 @@ def _store(result: xr.Dataset, where: tuple[int, slice], played: Played, entry: 
     if played.arm.size:
         result.arm.values[where] = np.array(entry.model.arms.labels, object)[played.arm]
         result.position.values[where] = played.arm
-        result.outcome.values[where] = played.outcome
+        for at, name in enumerate(recorded_outcomes(entry.env_outcomes, entry.env.outcomes)):
+            result[name].values[where] = played.outcomes[..., at]
         result.context.values[where][..., : played.context.shape[-1]] = played.context

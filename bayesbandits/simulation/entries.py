@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     history: History
     env: Env
     env_positions: Int[np.ndarray, " arms"]  # where the environment has each of the model's arms; -1 for a spare
+    env_outcomes: tuple[str, ...]  # the environment's name for each of the model's outcomes
 
 
 def entries_of(env: Env, model: object, planners: object) -> list[Entry]:
@@ -53,9 +54,22 @@ def _entry(name: Hashable, env: Env, pair: Sequence[object]) -> Entry:
     try:
         # A model without context is a fair baseline anywhere: it is given no context.
         seen = env.encoded_for(model.schema) if model.schema.width else env
-        return Entry(name, planner, model, belief, history, seen, _env_positions(model.arms, env.arms))
+        positions, outcomes = _env_positions(model.arms, env.arms), _env_outcomes(model.outcomes, env.outcomes)
+        return Entry(name, planner, model, belief, history, seen, positions, outcomes)
     except ValueError as error:
         raise ValueError(f"{name!r} cannot play here: {error}") from None
+
+
+def _env_outcomes(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:
+    """Outcomes are matched by name, unless each side has only one."""
+    if len(ours) == len(theirs) == 1:
+        return theirs
+    if not set(ours) <= set(theirs):
+        raise ValueError(
+            f"the environment gives the outcomes {cells.listed(theirs)}, but the model takes {cells.listed(ours)}; "
+            "use env.model, or a model whose outcomes= are among the environment's"
+        )
+    return ours
 
 
 def _env_positions(ours: Arms, theirs: Arms) -> np.ndarray:

@@ -82,21 +82,22 @@ class Job:
 
     def _rows(self, played: Played) -> Rows:
         value = self.entry.model.arms.table.value[played.arm]
-        return Rows.of(played.context, played.arm, value, played.outcome)
+        return Rows.of(played.context, played.arm, value, played.outcomes)
 
     def _check(self, played: Played, healthy: np.ndarray, states: PyTree, first_run: int, first_round: int) -> None:
         """Turn the first sign of trouble into an error that names its cause."""
         name, model = self.entry.name, self.entry.model
         failed = played.arm == Status.NO_ARM
-        trouble = failed | ~np.isfinite(played.regret + played.outcome) | ~healthy[:, None]
+        # Of several outcomes, NaN is one that is absent.
+        unusable = np.isinf(played.outcomes) if len(model.outcomes) > 1 else ~np.isfinite(played.outcomes)
+        trouble = failed | unusable.any(-1) | ~np.isfinite(played.regret) | ~healthy[:, None]
         if first_round < BLOCK or trouble.any():
             # Outcomes that the model cannot have appear early, so check the first block, and any that fails.
             rows = self._rows(played).take(np.cumsum(failed, axis=1) == 0)
-            for row in np.flatnonzero(~model.possible_outcomes(rows))[:1]:
-                (context, arm, value, *_), outcome = rows.take(row), rows.outcome[row]
+            if impossible := model.first_impossible(rows):
                 raise ValueError(
-                    f"{name!r} cannot play here: the environment gave the outcome {outcome:g}, which for this model "
-                    f"{model.outcome_problem(context, arm, value, outcome)}; use env.model, or a model of such outcomes"
+                    f"{name!r} cannot play here: the environment gave the {impossible.name} {impossible.outcome:g}, "
+                    f"which for this model {impossible.problem}; use env.model, or a model of such outcomes"
                 )
         for run in np.flatnonzero(trouble.any(axis=1))[:1]:
             round = first_round + (np.argmax(trouble[run]) if healthy[run] else trouble.shape[1] - 1) + 1

@@ -1,7 +1,7 @@
 """The compiled part of a simulation: `step.act` and `step.observe`, looped over rounds and mapped over runs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from bayesbandits import step
 from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.data import cells
 from bayesbandits.data.records import Request, Rows
 from bayesbandits.envs.protocol import Env
 from bayesbandits.inference.evidence import Evidence
@@ -33,6 +34,7 @@ class Setup:
     width: int = static()
     # Whether the model and the environment list the same arms in the same order.
     aligned: bool = static()
+    outcomes: tuple[str, ...] = static()  # the environment's name for each of the model's outcomes
 
 
 class Run(NamedTuple):
@@ -50,7 +52,7 @@ class Played[A: (np.ndarray, Array)](NamedTuple):
 
     regret: Float[A, "*rounds"]
     arm: Int[A, "*rounds"]
-    outcome: Float[A, "*rounds"]
+    outcomes: Float[A, "*rounds outcomes"]
     context: Float[A, "*rounds width"]  # of the arm that was played
 
 
@@ -77,7 +79,7 @@ def start_world(env: Env, seed: Array) -> tuple[PyTree, PRNGKeyArray]:
         jax.eval_shape(a_round, world, stream)
         return world, stream
 
-    def a_round(world: PyTree, stream: PRNGKeyArray) -> Array:
+    def a_round(world: PyTree, stream: PRNGKeyArray) -> PyTree:
         world, context, key = show_round(env, world, stream, jnp.zeros((), int))
         return env.outcome(world, context, jnp.zeros((), int), key)
 
@@ -108,11 +110,24 @@ def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
     situation = Situation.of(run.belief, Request(context, available), setup.plan, run.state)
     (arm, _, _), state = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
     env_arm = arm if setup.aligned else positions[arm]
-    outcome = jnp.asarray(env.outcome(world, shown, env_arm, noise_key), float).reshape(())
-    row = run.belief.row(context, arm, outcome[None], jnp.ones(()))
+    outcomes = _outcomes(setup, env.outcome(world, shown, env_arm, noise_key))
+    row = run.belief.row(context, arm, outcomes, jnp.ones(()))
     belief, state = step.observe(setup.planner, situation._replace(state=state), row)
-    played = Played(best - rewards[env_arm], arm, outcome, row.context)
+    played = Played(best - rewards[env_arm], arm, outcomes, row.context)
     return run._replace(world=world, belief=belief, state=state), played
+
+
+def _outcomes(setup: Setup, drawn: Array | Mapping[str, Array]) -> Float[Array, " outcomes"]:
+    """What the environment drew, in the model's order."""
+    names = setup.env.outcomes
+    if len(names) == 1 and not isinstance(drawn, Mapping):
+        drawn = {names[0]: drawn}
+    if not isinstance(drawn, Mapping) or set(drawn) != set(names):
+        raise ValueError(
+            f"{type(setup.env).__name__}.outcome must give the outcomes {cells.listed(names)}; return a mapping with "
+            "those keys, and NaN for one that is absent"
+        )
+    return jnp.stack([jnp.asarray(drawn[name], float).reshape(()) for name in setup.outcomes])
 
 
 def _check_shapes(env: Env, width: int, context: Array, rewards: Array) -> None:
@@ -146,7 +161,8 @@ def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, P
         return runs, jax.tree.map(store, carry[1], same_types(played, carry[1]))
 
     number = jnp.zeros((BLOCK, size))
-    log = Played(number, number.astype(jnp.int32), number, jnp.zeros((BLOCK, size, setup.width)))
+    outcomes, contexts = (jnp.zeros((BLOCK, size, width)) for width in (len(setup.outcomes), setup.width))
+    log = Played(number, number.astype(jnp.int32), outcomes, contexts)
     runs, log = jax.lax.fori_loop(0, count, play, (runs, log))
     return runs, log, _over_runs(lambda belief: belief.inference.healthy(belief), size)(runs.belief)
 

@@ -244,7 +244,7 @@ def subsampled(mean, context):
         (handlers.seed(walk, 0), "'level'.*scan.*cumsum"),
         (handlers.seed(branch, 0), "'level'.*cond"),
         (after_outcome(lambda mean, y: numpyro.deterministic("expected_reward", mean * y)), "reads the outcome"),
-        (after_outcome(lambda mean, y: numpyro.factor("more", -mean * y)), "'more' reads the outcome"),
+        (after_outcome(lambda mean, y: numpyro.sample("more", dist.Normal(y))), "'more' reads the outcome"),
         (lambda mean, _: numpyro.sample("y", dist.ZeroInflatedDistribution(dist.LogNormal(mean), gate=0.5)), "HurdleL"),
         (lambda mean, _: numpyro.sample("y", dist.TruncatedDistribution(dist.Poisson(mean), 1.0)), "NumPyro's"),
         (lambda mean, _: numpyro.sample("y", dist.Normal(mean, 1.0), sample_shape=(3,)), r"shape \(3,\)"),

@@ -17,6 +17,7 @@ FLAT_CONSTRAINED_SD = 3.0
 
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
 _CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
+_CENSORED = (dist.LeftCensoredDistribution, dist.RightCensoredDistribution)
 _OF_TRIALS = (dist.BinomialProbs, dist.BinomialLogits, dist.BetaBinomial)
 
 
@@ -45,6 +46,24 @@ def is_unbounded(law: dist.Distribution) -> bool:
     return isinstance(scalar_support(law), type(constraints.real))
 
 
+def censoring(law: dist.Distribution) -> dist.Distribution | None:
+    """The left- or right-censored distribution that this is, if it is one."""
+    return inner if isinstance(inner := core(law), _CENSORED) else None
+
+
+def uncensored(law: dist.Distribution) -> dist.Distribution:
+    """An outcome's distribution before any censoring, which is also what NumPyro draws from."""
+    censored = censoring(law)
+    if censored is None:
+        return law
+    return Scalar(censored.base_dist) if censored.base_dist.shape() else censored.base_dist
+
+
+def log_density(law: dist.Distribution, value: Array) -> Array:
+    """The log density, summed, with all of its constants."""
+    return jnp.sum(law.log_prob(value))
+
+
 def smooth_log_density(law: dist.Distribution, value: Array) -> Array:
     """The log density, summed, in a form whose derivatives Newton's method can use."""
     inner = core(law)
@@ -53,7 +72,7 @@ def smooth_log_density(law: dist.Distribution, value: Array) -> Array:
         return jnp.sum(dist.SoftLaplace(inner.loc, inner.scale, validate_args=False).log_prob(value))
     if isinstance(inner, dist.BernoulliLogits | dist.BinomialLogits):
         return binomial_logit(inner.logits, getattr(inner, "total_count", 1), value)
-    return jnp.sum(law.log_prob(value))
+    return log_density(law, value)
 
 
 def binomial_logit(logit: Array, trials: Array | int, successes: Array) -> Array:
@@ -98,6 +117,14 @@ class Range(NamedTuple):
     def plain(self) -> Range:
         """This range, whose fields hold one number each, as Python numbers."""
         return Range(*(np.asarray(part).item() for part in self))
+
+    def inside(self) -> Array:
+        """A possible outcome, away from the bounds unless it is a whole number."""
+        lower, upper = (jnp.asarray(bound, float).reshape(()) for bound in self[:2])
+        if self.whole:
+            return jnp.clip(1.0, lower, upper)
+        margin = jnp.minimum((upper - lower) / 2, 1)
+        return jnp.clip(1.0, lower + margin, upper - margin)
 
     def holds[T: (float, np.ndarray)](self, outcome: T) -> T:
         """Whether the outcome is possible, or for an array, whether each one is."""

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from bayesbandits.beliefs.structure import Play
+from bayesbandits.beliefs.structure import Play, Values
 from bayesbandits.data import Schema
 from bayesbandits.data.records import ArmTable
+from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION
 
@@ -19,6 +20,8 @@ _MIXED = 48
 _MOST_PLAYS = 4096
 # More numbers than this are stored as sums.
 _MOST_STORED = 2048
+# The outcomes that are probed, by whether they are whole numbers.
+_OUTCOMES = {True: (0.0, 1.0, 3.0), False: (0.25, 0.75, 3.0)}
 # The key of the rewards at extreme contexts and parameters, which reveal thresholds and caps. Compare them loosely.
 FAR = "far rewards"
 
@@ -84,8 +87,10 @@ def _probe(traced: TracedModel, arms: ArmTable, contexts: Array, positions: Arra
 
         def one(context: Array, position: Array) -> Array:
             play = Play.at(arms, context, position)
+            if joint.compound:
+                return jnp.hstack([*_compound_terms(joint, values, play), joint.weight(play)])
             law, reward = joint.play(values, play)
-            outcomes = jnp.array([0.0, 1.0, 3.0] if law.support.is_discrete else [0.25, 0.75, 3.0])
+            outcomes = jnp.array(_OUTCOMES[joint.is_whole(0)])
             densities = jax.vmap(lambda outcome: law.log_prob(outcome).reshape(()))(outcomes)
             return jnp.hstack([reward, densities] if is_first else [reward, densities, joint.weight(play)])
 
@@ -100,6 +105,14 @@ def _probe(traced: TracedModel, arms: ArmTable, contexts: Array, positions: Arra
         return jnp.concatenate([jnp.ravel(part) for part in parts])
 
     return jax.vmap(at_point)(jnp.array([1.0, 2.0])).ravel()
+
+
+def _compound_terms(joint: Joint, values: Values, play: Play) -> tuple[Array, Array]:
+    """The reward, and every term of the likelihood at each pair of probes for neighbouring outcomes."""
+    places = range(len(joint.outcomes))
+    probes = [[_OUTCOMES[joint.is_whole(at)][pair[at % 2]] for at in places] for pair in np.ndindex(3, 3)]
+    terms = jax.vmap(lambda probe: joint.row(values, play._replace(outcomes=probe))[0].terms(probe))(jnp.array(probes))
+    return joint.row(values, play)[1], terms.ravel()
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -22,10 +22,13 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 
 class Forms:
-    """The form of every atom of a program, as a function of some of its inputs."""
+    """The form of every atom of a program, as a function of some of its inputs.
 
-    def __init__(self, program: Program, unknowns: Atoms) -> None:
-        self._forms = dict.fromkeys(variables(unknowns), Form.COPY)
+    Whatever is computed from an `opaque` input has no simple form.
+    """
+
+    def __init__(self, program: Program, unknowns: Atoms, opaque: Atoms = None) -> None:
+        self._forms = dict.fromkeys(variables(unknowns), Form.COPY) | dict.fromkeys(variables(opaque), Form.OTHER)
         for equation in program.equations:
             operands = [self[atom] for atom in equation.invars]
             if any(operands):
@@ -54,9 +57,12 @@ def _result(name: str, operands: list[Form]) -> Form:
     return Form.AFFINE if linear and worst <= Form.AFFINE else Form.OTHER
 
 
-def frontier(program: Program, unknowns: Atoms) -> list[Var]:
-    """A small set of affine functions of the unknowns, such that the outputs depend on the unknowns only through it."""
-    forms, order = Forms(program, unknowns), {variable: place for place, variable in enumerate(program.source)}
+def frontier(program: Program, unknowns: Atoms, opaque: Atoms) -> list[Var]:
+    """A small set of affine functions of the unknowns, such that the outputs depend on the unknowns only through it.
+
+    None of them reads the `opaque` inputs.
+    """
+    forms, order = Forms(program, unknowns, opaque), {variable: place for place, variable in enumerate(program.source)}
     order |= {variable: len(order) + place for place, variable in enumerate(jax.tree.leaves(unknowns))}
     used = [program.outputs, *(eq.invars for eq in program.equations if forms[eq.outvars] > Form.AFFINE)]
     cut = {variable for variable in variables(used) if Form.CONSTANT < forms[variable] <= Form.AFFINE}

@@ -10,7 +10,6 @@ from bayesbandits.beliefs.structure import Play
 from bayesbandits.data.arms import Arms
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.program import Read, evaluate
-from bayesbandits.models.analysis.tracing import Inputs
 
 
 def refuse_overruns(joint: Joint, arms: Arms) -> None:
@@ -18,7 +17,7 @@ def refuse_overruns(joint: Joint, arms: Arms) -> None:
 
     A lookup that the function then discards, as in `jnp.where(arm < 3, effect[arm], 0)`, is fine.
     """
-    program = joint.program.giving((joint.stated.outcome, joint.stated.reward))
+    program = joint.program.giving((joint.stated.likelihood, joint.stated.reward))
     levels = [len(column.levels) - column.has_empty if column.levels else 0 for column in joint.schema.columns]
     suspects = [equation for equation in program.equations if _may_overrun(joint, equation, levels)]
     if not suspects:
@@ -37,7 +36,7 @@ def refuse_overruns(joint: Joint, arms: Arms) -> None:
     @jax.vmap
     def differs(play: Play) -> Bool[Array, ""]:
         values = joint.shifted_start(0.1)
-        both = (program(values, Inputs.of(joint.schema, play), apply=apply) for apply in (None, disturbed))
+        both = (program(values, joint.inputs(play), apply=apply) for apply in (None, disturbed))
         return ~jnp.array(jax.tree.leaves(jax.tree.map(lambda a, b: jnp.allclose(a, b, 1e-12, 0, True), *both))).all()
 
     plays = np.arange(max(len(arms), *levels, 1))
@@ -59,8 +58,8 @@ def _may_overrun(joint: Joint, equation: JaxprEqn, levels: list[int]) -> bool:
     program, inputs = joint.program, joint.program.inputs[1]
     counts = {inputs.position: joint.n_arms} | dict(zip(inputs.categories, filter(None, levels), strict=False))
     operand, *starts = equation.invars
-    # An index computed from a context's numbers or a latent site cannot be checked in advance.
-    if program.giving(starts).reads([inputs.context, joint.variables]):
+    # An index computed from a context's numbers, an outcome or a latent site cannot be checked in advance.
+    if program.giving(starts).reads([inputs.context, inputs.outcomes, joint.variables]):
         return False
     for start, length, size in zip(starts, operand.aval.shape, equation.params["slice_sizes"], strict=True):
         start = program.original(start)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike
 
 from bayesbandits.models.analysis import densities
 
-OUTCOME = "y"
 # A plate of categories gets two more entries: one that stays at its prior, for deciding on a level that the model
 # has not seen, and one that learns from all such rows.
 UNSEEN_SLOTS = 2
@@ -31,25 +30,37 @@ class Declared:
     latent: bool
 
 
+class Outcome(NamedTuple):
+    """What a function states of one outcome."""
+
+    law: dist.Distribution
+    scale: Array | None  # from `handlers.scale` and masks; None without those
+    is_scored: bool  # False if it has no density in any row, as with `.mask(False)`
+
+
 class Recorder(numpyro.primitives.Messenger):
     """Records a function's sites, and gives each one a value in place of a draw.
 
     Args:
-        values: the values of the latent sites and the outcome. A site without one is filled with `values[""]`.
+        values: the values of the latent sites. A site without one is filled with `values[""]`.
+        outcomes: the value of each outcome, by name; NaN if it is absent.
         widened: the sizes of the plates that get slots for unseen levels.
         handlers: whether `scale`, `substitute` and a mask on the outcome are applied. Stored models of the first
             edition were read without them.
     """
 
-    def __init__(self, values: Mapping[str, Array], widened: Mapping[str, int], handlers: bool) -> None:
+    def __init__(
+        self, values: Mapping[str, Array], outcomes: Mapping[str, Array], widened: Mapping[str, int], handlers: bool
+    ) -> None:
         super().__init__()
-        self._values, self._widened, self._handlers = values, widened, handlers
+        self._values, self._given, self._widened, self._handlers = values, outcomes, widened, handlers
         self.sites: dict[str, Declared] = {}
         self.priors: dict[str, dist.Distribution] = {}
         self.factors: dict[str, Array] = {}
         self.deterministic: dict[str, Array] = {}
-        self.outcome: dist.Distribution | None = None
-        self.weight: Array | None = None
+        # The factors that only rescale a latent site's prior.
+        self.rescalings: set[str] = set()
+        self.outcomes: dict[str, Outcome] = {}
         self.met_handlers = False
 
     def process_message(self, msg: Message) -> None:
@@ -73,13 +84,13 @@ class Recorder(numpyro.primitives.Messenger):
             raise ValueError(f"site {name!r} is a numpyro.{kind}; {fix} instead")
         elif kind not in ("sample", "deterministic"):
             return
-        elif name in self.sites or name in self.factors or (name == OUTCOME and self.outcome):
+        elif name in self.sites or name in self.factors or name in self.outcomes:
             raise ValueError(f"the site {name!r} appears twice; give each site its own name")
         elif kind == "deterministic":
             self.deterministic[name] = jnp.asarray(msg["value"])
             self._declare(msg, jnp.shape(msg["value"]), 0, latent=False)
-        elif name == OUTCOME:
-            self._outcome(msg)
+        elif name in self._given:
+            self._outcome(name, msg)
         elif msg["is_observed"] or (msg["value"] is not None and self._apply_handler()):
             scale = self._scale(msg)
             self.factors[name] = jnp.sum(msg["fn"].log_prob(msg["value"]) * (1 if scale is None else scale))
@@ -95,32 +106,40 @@ class Recorder(numpyro.primitives.Messenger):
         if self._widened.get(name) == size:
             msg["args"], msg["value"] = (size, None), jnp.arange(size + UNSEEN_SLOTS)
 
-    def _outcome(self, msg: Message) -> None:
-        law, weights = _expanded(msg), [self._scale(msg)]
-        value = self._value(OUTCOME, ()).astype(int if law.support.is_discrete else float)
-        msg["value"] = jnp.broadcast_to(value, law.shape())
-        while self._handlers and np.prod(law.shape()) == 1 and isinstance(densities.core(law), dist.MaskedDistribution):
+    def _outcome(self, name: str, msg: Message) -> None:
+        law, weights, scale = _expanded(msg), [self._scale(msg)], None
+        if np.prod(law.shape()) != 1:
+            raise ValueError(
+                f"site {name!r} has shape {law.shape()}, but it is one outcome of one arm; take it out of any plate, "
+                "and index per-arm sites with the arm. For several numbers, name a site for each in outcomes=[...]"
+            )
+        # A possible value stands in for an absent one, so that what reads it stays finite. That is left out later.
+        value = jnp.where(jnp.isnan(self._given[name]), densities.Range.of(law).inside(), self._given[name])
+        msg["value"] = jnp.broadcast_to(value.astype(int if law.support.is_discrete else float), law.shape())
+        while self._handlers and isinstance(densities.core(law), dist.MaskedDistribution):
             weights.append(densities.core(law)._mask)
             law = densities.core(law).base_dist
         for weight in (jnp.asarray(weight, float) for weight in weights if weight is not None):
             if weight.size != 1:
-                raise ValueError(f"the scale of site {OUTCOME!r} has shape {weight.shape}; give it one number")
-            self.weight = weight.reshape(()) * (1 if self.weight is None else self.weight)
-        self.outcome = law
+                raise ValueError(f"the scale of site {name!r} has shape {weight.shape}; give it one number")
+            scale = weight.reshape(()) * (1 if scale is None else scale)
+        is_scored = not (densities.is_flat(law) or any(weight is False for weight in weights))
+        self.outcomes[name] = Outcome(densities.as_scalar(law), scale, is_scored)
 
     def _latent(self, name: str, msg: Message) -> None:
         if msg["fn"].support.is_discrete:
             raise ValueError(
                 f"site {name!r} is discrete, and only continuous sites can be learned; sum it out, for instance "
-                f"with a mixture distribution. If it is observed, note that a play has one outcome, {OUTCOME!r}: "
-                "code several as the cases of one Categorical"
+                f"with a mixture distribution. If it is observed, name it among the outcomes, as in "
+                f"bb.Model(..., outcomes={[*self._given, name]})"
             )
         self.priors[name] = law = _expanded(msg)
         msg["value"] = self._value(name, law.shape())
         self._declare(msg, law.shape(), law.event_dim, latent=True)
         if (scale := self._scale(msg)) is not None:
             terms = law.log_prob(msg["value"])
-            self.factors[f"{name} under handlers.scale"] = jnp.sum(scale * terms) - jnp.sum(terms)
+            self.rescalings.add(factor := f"{name} under handlers.scale")
+            self.factors[factor] = jnp.sum(scale * terms) - jnp.sum(terms)
 
     def _value(self, name: str, shape: tuple[int, ...]) -> Array:
         return self._values.get(name, jnp.zeros(shape) + self._values[""])

@@ -119,7 +119,7 @@ def _base_location(law: dist.Distribution) -> Atom | None:
 
 def _multipliers(joint: Joint) -> set[str]:
     """Sites behind a positive factor of a group of effects, as in the non-centred form `mean + spread * z`."""
-    program, found = joint.program.giving((joint.stated.outcome, joint.stated.reward)), set()
+    program, found = joint.program.giving((joint.stated.likelihood, joint.stated.reward)), set()
     unbounded = {name for name, law in joint.stated.priors.items() if densities.is_unbounded(law)}
     forms = Forms(program, joint.variables)
     for equation in program.equations:
@@ -138,13 +138,14 @@ def _multipliers(joint: Joint) -> set[str]:
 
 
 def _spreads_of_outcome(joint: Joint) -> set[str]:
-    """Sites that only set the outcome's noise or dispersion."""
-    law, found = densities.core(joint.stated.outcome), set()
-    while law is not None:
-        fields = vars(law)
-        location = joint.parents(fields.get("loc"))
-        for name in _SPREADS:
-            if variables(fields.get(name)) and (location or not joint.reads_play(fields[name])):
-                found |= joint.parents(fields[name]) - location
-        law = fields.get("base_dist")
+    """Sites that only set an outcome's noise or dispersion."""
+    found: set[str] = set()
+    for law in map(densities.core, joint.stated.likelihood.laws):
+        while law is not None:
+            fields = vars(law)
+            location = joint.parents(fields.get("loc"))
+            for name in _SPREADS:
+                if variables(fields.get(name)) and (location or not joint.reads_play(fields[name])):
+                    found |= joint.parents(fields[name]) - location
+            law = fields.get("base_dist")
     return found

@@ -65,6 +65,23 @@ def in_words(joint: Joint, law: dist.Distribution) -> str:
     return f"{type(inner).__name__}({', '.join(f'{name}={_argument(joint, atom)}' for name, atom in fields.items())})"
 
 
+def likelihood_in_words(joint: Joint) -> list[str]:
+    """A line for each outcome, and for each factor that reads the row."""
+    stated, lines = joint.stated, []
+    for at in joint.order:
+        law = stated.likelihood.laws[at]
+        line = f"{joint.outcomes[at]} ~ {in_words(joint, densities.uncensored(law))}"
+        if (censored := densities.censoring(law)) is not None:
+            line += f", censored where {_argument(joint, censored.censored)}"
+        if at in joint.unscored:
+            line += ", not scored"
+        elif joint.read_outcomes(stated.scales[at]):
+            line += f", weighted by {_argument(joint, stated.scales[at])}"
+        lines.append(line)
+    factors = zip(joint.row_factors, stated.likelihood.factors, strict=True)
+    return lines + [f"{name} adds {_argument(joint, atom)} to each row's log likelihood" for name, atom in factors]
+
+
 def _argument(joint: Joint, atom: Atoms) -> str:
     program = joint.program
     while program.made_by(atom)[0] in ("broadcast_in_dim", "reshape", "convert_element_type"):
@@ -75,7 +92,8 @@ def _argument(joint: Joint, atom: Atoms) -> str:
     if len(parents) == 1 and atom is joint.variables[parents[0]]:
         return parents[0]
     if parents or joint.reads_play(atom):
-        return f"f({', '.join(parents) or 'context, arm'})"
+        read = parents + [joint.outcomes[at] for at in joint.read_outcomes(atom)]
+        return f"f({', '.join(read) or 'context, arm'})"
     return _span(program.giving(atom)(None, None))
 
 

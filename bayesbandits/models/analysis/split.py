@@ -1,5 +1,6 @@
 """From a model's joint distribution to the `Structure` that beliefs work on."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ from bayesbandits.beliefs.structure import BetaPrior, Form, Hyper, Indices, Nois
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.forms import Forms, frontier, is_monotone, rises_with
 from bayesbandits.models.analysis.joint import Joint
+from bayesbandits.models.analysis.likelihood import Likelihood, weighted
 from bayesbandits.models.analysis.limits import check_size
 from bayesbandits.models.analysis.program import Atom, Atoms, Program, steady_power
-from bayesbandits.models.analysis.recorder import OUTCOME
 from bayesbandits.models.analysis.roles import Roles
+from bayesbandits.models.analysis.signals import signals
 from bayesbandits.models.analysis.tracing import Inputs
 
 MAX_INDICES = 200
@@ -26,7 +28,7 @@ _ROBUST = (dist.StudentT, dist.Cauchy, dist.MixtureSameFamily, dist.MixtureGener
 
 
 class Local(NamedTuple):
-    """A program from (hyper, shared, one arm's own, `Inputs`) to (the outcome's distribution, the reward)."""
+    """A program from (hyper, shared, one arm's own, `Inputs`) to (the row's `Likelihood`, the reward)."""
 
     roles: Roles
     program: Program
@@ -45,7 +47,7 @@ def localise(joint: Joint, hypers: set[str], constrain: Callable[[Values], Value
 
         def play(
             hyper: Hyper, shared: Array, own: Array, inputs: Inputs, others: Values, roles: Roles = roles
-        ) -> tuple[dist.Distribution, Array]:
+        ) -> tuple[Likelihood, Array]:
             values, entries = roles.split(hyper, shared, own)
             played = {whole.inputs[0][name]: (axis, entries[name]) for name, (_, axis) in roles.own.items()}
             return joint.run(whole, values | (entries if joint.n_arms == 1 else others), inputs, played)
@@ -84,15 +86,16 @@ def has_normal_prior(joint: Joint, roles: Roles) -> bool:
 class Split:
     """A `Local` program, cut where it stops being affine in the parameters.
 
-    The `head` computes the indices from the parameters. The `tail` computes the outcome's distribution and the reward
-    from the indices.
+    The `head` computes the indices from the parameters. The `tail` computes the likelihood and the reward from the
+    indices. Only the tail reads the row's outcomes, so a play has the same indices before and after they are known.
     """
 
     def __init__(self, local: Local) -> None:
         program = local.program
         hyper, shared, own, inputs = program.inputs
-        self.law, self.reward_atom = program.outputs
-        cut = frontier(program, (shared, own))
+        self.stated: Likelihood = program.outputs[0]
+        self.law, self.reward_atom = self.stated.laws[0], program.outputs[1]
+        cut = frontier(program, (shared, own), inputs.outcomes)
         rewarding = program.giving(self.reward_atom, (cut,))
         self.cut = sorted(cut, key=lambda variable: not rewarding.reads(variable))
         self.sizes = [variable.aval.size for variable in self.cut]
@@ -103,7 +106,7 @@ class Split:
         self.inner = densities.core(self.law)
         if sum(self.sizes) > MAX_INDICES:
             raise ValueError(
-                f"site {OUTCOME!r} is a nonlinear function of {sum(self.sizes):,} quantities, and the limit is "
+                f"the likelihood is a nonlinear function of {sum(self.sizes):,} quantities, and the limit is "
                 f"{MAX_INDICES}; use a smaller model, or bb.models.neural for a network"
             )
 
@@ -118,7 +121,7 @@ class Split:
                 for variable, start, end in pieces
             ]
             given = hyper if program.reads(program.inputs[0]) else None
-            return program(given, cut, Inputs.of(joint.schema, play), apply=steady_power)
+            return program(given, cut, joint.inputs(play), apply=steady_power)
 
         return run
 
@@ -129,17 +132,25 @@ class Split:
 
     @property
     def is_linear_normal(self) -> bool:
-        """Whether the outcome is normal around an affine mean, with a scale that no parameter moves."""
+        """Whether the one outcome is normal around an affine mean, with a scale that no parameter moves."""
         inner = self.inner
-        return type(inner) is dist.Normal and self.forms[inner.loc] <= Form.AFFINE and not self.forms[inner.scale]
+        if self.stated.weights or type(inner) is not dist.Normal:
+            return False
+        return self.forms[inner.loc] <= Form.AFFINE and not self.forms[inner.scale]
 
     def location_and_scale(self, joint: Joint) -> Callable[[Hyper, Indices, Play], tuple[Array, Array]] | None:
-        """The outcome's `loc` and `scale`, if it has them and the scale depends on the indices."""
-        fields = vars(self.inner)
-        if "loc" not in fields and "base_dist" in fields:
-            fields = vars(fields["base_dist"])
-        moves = "loc" in fields and self.forms[fields.get("scale")]
-        return self.part((fields["loc"], fields["scale"]), joint) if moves else None
+        """The `loc` and `scale` of the first outcome that has them, and whose scale depends on the indices."""
+        for at, law in enumerate(self.stated.laws):
+            fields = vars(densities.core(law))
+            if "loc" not in fields and "base_dist" in fields:
+                fields = vars(fields["base_dist"])
+            if "loc" in fields and self.forms[fields.get("scale")]:
+                if not joint.compound:
+                    return self.part((fields["loc"], fields["scale"]), joint)
+                parameters = self.part((self.stated.weights[at], fields["loc"], fields["scale"]), joint)
+                return lambda *arguments: _if_counted(*parameters(*arguments))
+        # With these, `Laplace.update` keeps the row's own curvature. One signal cannot stand for several terms.
+        return (lambda *_: (jnp.zeros(()), jnp.ones(()))) if joint.compound else None
 
     def likelihood(self, joint: Joint, normalised: bool) -> tuple[Callable[..., Array], bool]:
         """The log likelihood, and whether it is a GLM's.
@@ -147,7 +158,24 @@ class Split:
         A GLM's is computed from the linear predictor, without the inverse link, which keeps the far tails accurate.
         Unless `normalised` is set, a normal outcome's may leave out the log of its scale.
         """
-        inner, natural = self.inner, None
+        if not joint.compound:
+            return self._term(self.law, joint, normalised)
+        terms = [self._term(law, joint, True)[0] for law in self.stated.laws]
+        factors: list[Callable[..., Array]] = [self.part(atom, joint) for atom in self.stated.factors]
+        weights = self.part(self.stated.weights, joint)
+
+        def total(hyper: Hyper, indices: Indices, play: Play, _: Array) -> Array:
+            outcomes = joint.inputs(play).outcomes
+            parts = [functools.partial(term, play=play, outcome=outcomes[at]) for at, term in enumerate(terms)]
+            parts += [functools.partial(factor, play=play) for factor in factors]
+            pairs = zip(weights(hyper, indices, play), parts, strict=True)
+            return sum((weighted(weight, part, hyper, indices) for weight, part in pairs), jnp.zeros(()))
+
+        return total, False
+
+    def _term(self, law: dist.Distribution, joint: Joint, normalised: bool) -> tuple[Callable[..., Array], bool]:
+        """`likelihood`, for one outcome."""
+        inner, natural = densities.core(law), None
 
         def given(density: Callable[..., Array], *atoms: Atoms) -> Callable[..., Array]:
             parameters = self.part(atoms, joint)
@@ -163,7 +191,12 @@ class Split:
             natural = self.before("logistic", inner.probs)
         if natural is not None:
             return given(_binomial, natural, vars(inner).get("total_count")), self.forms[natural] <= Form.AFFINE
-        return given(densities.smooth_log_density, self.law), self.is_linear_normal
+        return given(densities.smooth_log_density, law), self.is_linear_normal
+
+
+def _if_counted(weight: Array, location: Array, scale: Array) -> tuple[Array, Array]:
+    """A location that no index moves where the row lacks that outcome."""
+    return jnp.where(weight == 0, 0, location), jnp.where(weight == 0, 1, scale)
 
 
 def _squares(mean: Array, sd: Array, outcome: Array) -> Array:
@@ -194,7 +227,7 @@ def structure_of(
     roles, reward = local.roles, split.part(split.reward_atom, joint)
 
     def index(hyper: Hyper, shared: Array, own: Array, play: Play) -> Indices:
-        return jnp.concatenate([part.ravel() for part in split.head(hyper, shared, own, Inputs.of(joint.schema, play))])
+        return jnp.concatenate([part.ravel() for part in split.head(hyper, shared, own, joint.inputs(play))])
 
     def sites(hyper: Hyper, params: Params) -> tuple[Values, Array]:
         free = roles.unpack(hyper, params)
@@ -211,12 +244,14 @@ def structure_of(
         outcome=split.part(split.law, joint),
         reward=(lambda hyper, indices, play: play.arm.payoff * reward(hyper, indices, play)) if payoff else reward,
         location_and_scale=split.location_and_scale(joint),
+        signals=functools.partial(signals, joint, split.part(split.stated, joint)) if joint.compound else None,
         log_prior=lambda hyper, params: joint.smooth_log_prior(roles.unpack(hyper, params)),
         start=lambda: roles.pack(joint.start()),
         sites=sites,
         pooled=joint.pooled,
         weight=joint.weight if joint.weighs_rows else None,
-        multimodal=split.reward_indices > 1 or isinstance(split.inner, _ROBUST),
+        multimodal=split.reward_indices > 1
+        or any(isinstance(densities.core(law), _ROBUST) for law in split.stated.laws),
         reward_form=split.forms[split.reward_atom],
         ranked_by_index=not payoff
         and split.reward_indices == 1

@@ -29,7 +29,7 @@ from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
 from bayesbandits.models.analysis.roles import find_hypers
 from bayesbandits.models.analysis.split import Local, Split, has_normal_prior, localise, structure_of
 from bayesbandits.models.analysis.tracing import ModelFunction, plate_levels
-from bayesbandits.models.base import EDITION, FIRST_EDITION
+from bayesbandits.models.base import EDITION, FIRST_EDITION, ONE_OUTCOME
 from bayesbandits.numerics import in_float64, is_key, named_leaves, threefry_key
 
 # This process's traced models by token, so that unpickling one that is already here does not trace it again.
@@ -45,6 +45,7 @@ class _Arguments(NamedTuple):
     anchor: str | None
     edition: int
     inference: Inference | None
+    outcomes: tuple[str, ...]
 
 
 class TracedModel:
@@ -65,12 +66,14 @@ class TracedModel:
         anchor: str | None = None,
         edition: int = EDITION,
         inference: Inference | None = None,
+        outcomes: tuple[str, ...] = ONE_OUTCOME,
     ) -> None:
         """With `anchor`, the first outcomes set the priors' scale, and the location of the site of that name."""
-        self._arguments, self._token = _Arguments(function, schema, arms, anchor, edition, inference), uuid.uuid4().hex
+        self._arguments = _Arguments(function, schema, arms, anchor, edition, inference, outcomes)
+        self._token = uuid.uuid4().hex
         _traced_models[self._token] = self
-        self.joint = joint = _with_unseen_levels(function, schema, arms, edition)
-        if inference is not None or not self._try_beta():
+        self.joint = joint = _with_unseen_levels(function, schema, arms, outcomes, edition)
+        if inference is not None or joint.compound or not self._try_beta():
             hypers, rescaling = find_hypers(joint)
             self._use(localise(joint, hypers, joint.constrain))
             self._use_normal(rescaling, anchor, may_be_exact=inference is None)
@@ -101,7 +104,7 @@ class TracedModel:
 
     def log_likelihood(self, values: Values, arms: ArmTable, row: Rows) -> Array:
         row, play = self.structure.weighted_play(arms, row)
-        density = densities.smooth_log_density(self.joint.play(values, play)[0], row.outcome)
+        density = self.joint.row(values, play)[0].total(row.outcomes, densities.smooth_log_density)
         return jnp.where(row.weight == 0, 0, row.weight * density)
 
     def forecast(self, values: Values, arms: ArmTable, context: Context) -> tuple[PerArm, Moments]:
@@ -221,16 +224,18 @@ def _keep(traced: TracedModel) -> TracedModel:
     return traced
 
 
-def _with_unseen_levels(function: ModelFunction, schema: Schema, arms: Arms, edition: int) -> Joint:
+def _with_unseen_levels(
+    function: ModelFunction, schema: Schema, arms: Arms, outcomes: tuple[str, ...], edition: int
+) -> Joint:
     """The joint with slots for unseen levels, unless the function's meaning would change with its plates' sizes."""
-    plain = Joint(function, schema, arms, widen=False, edition=edition)
+    plain = Joint(function, schema, arms, outcomes, widen=False, edition=edition)
     if edition > FIRST_EDITION:
         refuse_overruns(plain, arms)
     columns = plate_levels(schema)
     if not any(plate in columns for site in plain.sites.values() for plate in site.plates.values()):
         return plain
     try:
-        wide = Joint(function, schema, arms, widen=True, edition=edition)
+        wide = Joint(function, schema, arms, outcomes, widen=True, edition=edition)
     except ValueError, TypeError:  # The function has an array of its own with one entry for each level.
         return plain
 
@@ -250,7 +255,7 @@ def _with_unseen_levels(function: ModelFunction, schema: Schema, arms: Arms, edi
         )
         play = Play.at(arms.table, context, jnp.asarray(0))
         pairs = jax.tree.map(
-            lambda a, b: jnp.allclose(a, b, equal_nan=True), wide.play(values, play), plain.play(seen, play)
+            lambda a, b: jnp.allclose(a, b, equal_nan=True), wide.row(values, play), plain.row(seen, play)
         )
         return jnp.array(jax.tree.leaves(pairs)).all()
 
