@@ -62,9 +62,12 @@ def bell_curve(context: None, dose: Array) -> None:
 
 
 def bell_outcomes(rng: np.random.Generator, contexts: None, doses: np.ndarray) -> np.ndarray:
-    """Each dose has exactly its mean. A dip at low doses and a peak at high ones both fit, which makes two modes."""
+    """A dip at low doses and a peak at high ones both fit, which makes two modes.
+
+    Each dose has exactly its mean, scaled so that a log of any length holds the evidence of 100 rows.
+    """
     noise = pd.Series(rng.normal(size=len(doses)))
-    means = np.take([0.03, -0.28, -0.27, 0.69, 0.15], (doses / 2.5).astype(int))
+    means = np.take([0.03, -0.28, -0.27, 0.69, 0.15], (doses / 2.5).astype(int)) * np.sqrt(100 / len(doses))
     return means + (noise - noise.groupby(doses).transform("mean")).to_numpy()
 
 
@@ -84,7 +87,7 @@ def log_normal(context: None, arm: Array, n_arms: int) -> None:
 
 
 def change_point(context: None, price: Array) -> None:
-    below = numpyro.sample("below", dist.LogNormal(1.5, 1.0))
+    below = numpyro.sample("below", dist.Gamma(3.0, 0.5))
     kept = numpyro.sample("kept", dist.Beta(2.0, 2.0))
     threshold = numpyro.sample("threshold", dist.Uniform(10.0, 30.0))
     sales = below * (1 - (1 - kept) * jax.nn.sigmoid((price - threshold) / 0.5))
@@ -145,6 +148,6 @@ CASES = [
         [10, 14, 18, 22, 26, 30],
         lambda rng, _, price: rng.poisson(np.where(price < 20, 5.0, 3.0)),
         shares=[1, 2, 5, 1, 2, 4],
-        box={"below": (-2, 7), "kept": (-9, 9), "threshold": (-15, 15)},
+        box={"below": (-2, 5), "kept": (-9, 9), "threshold": (-15, 15)},
     ),
 ]

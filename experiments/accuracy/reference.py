@@ -4,7 +4,6 @@ import ast
 import hashlib
 import inspect
 import json
-import math
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -26,8 +25,9 @@ from scipy.stats import qmc
 from experiments.accuracy.case import Case, Contexts, Rows, labels
 
 LEAST_ESS, MOST_R_HAT, MOST_DIVERGENT = 3000, 1.01, 0.002
-MOST_SD_ERROR = 0.03  # a heavy tail leaves an sd uncertain even when the mean has draws enough
-CHAINS, WARMUP, DRAWS, MOST_THINNING = 6, 600, 2000, 32
+MOST_SD_ERROR = 0.02  # a heavy tail leaves an sd uncertain even when the mean has draws enough
+CHAINS, WARMUP, DRAWS = 6, 600, 3000
+MOST_CHAINS, MOST_THINNING, MOST_ACCEPTANCE = 96, 27, 0.997
 POINTS, SCRAMBLES, REFINEMENTS, BINS = 2**16, 8, 4, 1024
 
 
@@ -149,6 +149,8 @@ def _ess(draws: np.ndarray) -> np.ndarray:
 
 
 def _summary(rewards: np.ndarray, divergent: float) -> Reference:
+    if not np.isfinite(rewards).all():
+        raise RuntimeError("the reference has a reward that is not finite")
     mean, sd, wins = rewards.mean((0, 1)), rewards.std((0, 1)), _wins(rewards)
     varies = np.ptp(rewards, (0, 1)) > 0
     squares, ess = varies * ((rewards - mean) / np.where(varies, sd, 1)) ** 2, _ess(rewards)
@@ -159,7 +161,7 @@ def _summary(rewards: np.ndarray, divergent: float) -> Reference:
 
 
 def nuts(posterior: Posterior, seed: int) -> Reference:
-    """Chains from dispersed starts, run again for longer or with smaller steps until no doubt is left."""
+    """Chains from dispersed starts, with smaller steps, more steps or more chains until no doubt is left."""
 
     # The length and the target are arguments of the compiled chain, so another attempt compiles nothing.
     @jax.jit
@@ -177,19 +179,23 @@ def nuts(posterior: Posterior, seed: int) -> Reference:
         return jax.vmap(posterior.rewards)(points), divergences / (DRAWS * thinning)
 
     rng, acceptance, thinning = np.random.default_rng(seed), posterior.case.acceptance, 1
+    runs: list[tuple[jax.Array, jax.Array]] = []
     while True:
-        starts = rng.uniform(-2, 2, (CHAINS, posterior.size))
-        runs = [chain(jax.random.key(rng.integers(2**31)), start, acceptance, thinning) for start in starts]
+        starts = rng.uniform(-2, 2, (len(runs) or CHAINS, posterior.size))
+        runs += [chain(jax.random.key(rng.integers(2**31)), start, acceptance, thinning) for start in starts]
         rewards, divergent = map(np.array, zip(*runs, strict=True))
         found = _summary(rewards, divergent.mean())
-        if not found.doubts() or not np.isfinite(rewards).all():
+        if not found.doubts():
             return found
-        if found.divergent > MOST_DIVERGENT and acceptance < 0.997:
-            acceptance = 1 - (1 - acceptance) / 5
-        elif thinning < MOST_THINNING:
-            shortfall = max(LEAST_ESS / found.ess, (found.sd_error.max() / MOST_SD_ERROR) ** 2)
-            thinning = min(MOST_THINNING, math.ceil(thinning * np.clip(1.3 * shortfall, 2, 6)))
-        else:
+        if found.divergent > MOST_DIVERGENT:
+            if acceptance > MOST_ACCEPTANCE:
+                return found
+            runs, acceptance = [], 1 - (1 - acceptance) / 5
+        elif found.r_hat >= MOST_R_HAT or found.ess < 0.1 * DRAWS * len(runs):
+            if thinning >= MOST_THINNING:
+                return found
+            runs, thinning = [], 3 * thinning
+        elif len(runs) >= MOST_CHAINS:
             return found
 
 
@@ -209,24 +215,28 @@ def quadrature(posterior: Posterior, seed: int) -> Reference:
         return jax.lax.map(lambda at: (posterior.log_density(at), posterior.rewards(at)), points, batch_size=256)
 
     def integrate(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The weights and rewards of points that fill each axis's bins by `shares`, and the mass of those bins."""
+        """The weights and rewards of points that fill each axis's bins by `shares`, and what those bins matter."""
         cube = qmc.Sobol(posterior.size, rng=rng).random(POINTS).T
         edges = np.cumsum(np.pad(shares, ((0, 0), (1, 0))), 1)
         places = np.array([np.interp(*axis, np.arange(BINS + 1)) for axis in zip(cube, edges, strict=True)])
         bins = np.minimum(places.astype(int), BINS - 1)
         density, rewards = map(np.asarray, evaluate(low + (high - low) * places.T / BINS))
         weights = special.softmax(density - np.log(np.take_along_axis(shares, bins, 1)).sum(0))
-        return weights, rewards, np.array([np.bincount(axis, weights, BINS) for axis in bins])
+        squares = (rewards - np.tensordot(weights, rewards, 1)) ** 2
+        variance = np.tensordot(weights, squares, 1)
+        # A bin matters for its mass, and for its part in any reward's variance.
+        matter = weights * (1 + np.max(squares / np.where(variance > 0, variance, 1), (1, 2)))
+        return weights, rewards, np.array([np.bincount(axis, matter, BINS) for axis in bins])
 
     shares = np.full((posterior.size, BINS), 1 / BINS)
     for _ in range(REFINEMENTS):
-        # The root keeps points in the tails, on which an sd depends.
+        # The root keeps points in the places that look unimportant so far.
         root = np.sqrt(integrate(shares)[2])
         shares = 0.2 * shares + 0.8 * root / root.sum(1, keepdims=True)
     estimates, ess = [], 0.0
     for _ in range(SCRAMBLES):
-        weights, rewards, mass = integrate(shares)
-        if mass[:, [0, -1]].max() > 1e-6:
+        weights, rewards, matter = integrate(shares)
+        if matter[:, [0, -1]].max() > 1e-5:
             raise ValueError(f"the posterior of {posterior.case.name} reaches the edge of its box; widen it")
         mean = np.tensordot(weights, rewards, 1)
         sd = np.sqrt(np.tensordot(weights, (rewards - mean) ** 2, 1))
@@ -262,7 +272,9 @@ def reference(case: Case, rows: Rows, seed: int, cache: Path) -> Reference:
     digest = hashlib.sha256(_described([*model, _columns(rows.contexts), *rows[1:]]).encode()).hexdigest()[:12]
     path = cache / f"{case.name}_{len(rows.arms)}_{seed}_{digest}.json"
     if path.is_file():
-        return Reference(**{name: np.array(value)[()] for name, value in json.loads(path.read_text()).items()})
+        found = Reference(**{name: np.array(value)[()] for name, value in json.loads(path.read_text()).items()})
+        if not found.doubts():
+            return found
     with jax.enable_x64(True), numpyro.validation_enabled(False):
         found = (quadrature if case.box else nuts)(Posterior(case, rows), seed)
     if doubts := found.doubts():
