@@ -13,7 +13,7 @@ from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
 from bayesbandits.data import TableLike, checks
 from bayesbandits.diagnostics import nuts, outcomes, rewards
-from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset
+from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset, variable_name
 from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
@@ -42,6 +42,9 @@ def to_arviz(
     planning: xr.Dataset | None = None,
 ) -> xr.DataTree:
     """The posterior and its data, as the tree of groups that ArviZ takes.
+
+    The groups that run over rows have a variable for each outcome, and `log_likelihood` also has one for each factor
+    that reads the row. A variable that is left out of some rows runs over the others, on a dimension `<name>_row`.
 
     Args:
         draws: The number of draws: in each chain for NUTS, and in total for the belief. The belief's draws are
@@ -130,6 +133,7 @@ class _Export:
                 f"{parameters:,} in its sites; use method='belief'"
             )
         rows = len(self.rows.arm) if {"log_likelihood", "posterior_predictive", "prior_predictive"} & {*wanted} else 0
+        rows *= len(self.model.outcomes)
         reward_count = 0 if contexts is None else len(contexts) * len(self.model.arms)
         size, what = max((rows, "rows"), (parameters, "parameters"), (reward_count, "expected rewards"))
         if self.draws * size > _MAX_NUMBERS:
@@ -192,11 +196,14 @@ class _Export:
         return self._pointwise(outcomes.replicate, self._prior_values, "prior_predictive")
 
     def observed_data(self) -> xr.Dataset:
-        # ArviZ picks its plots by type: bars for integers, and curves for the rest.
-        observed = self.rows.outcome
-        if isinstance(self.model, Model) and outcomes.is_discrete(self.model, self._posterior_values, self.rows):
-            observed = observed.astype(np.int64)
-        return xr.Dataset({"y": ("row", observed)}, {"row": self.row_numbers})
+        variables: dict[str, xr.DataArray] = {}
+        for at, name in enumerate(self.model.outcomes):
+            observed = self.rows.outcomes[:, at]
+            kept = self._counted.get(at, ~np.isnan(observed))
+            # ArviZ picks its plots by type: bars for integers, and curves for the rest.
+            is_whole = isinstance(self.model, Model) and self.model.joint.is_whole(at)
+            variables |= self._over_rows(name, observed[kept].astype(np.int64 if is_whole else float), kept)
+        return xr.Dataset(variables)
 
     def constant_data(self) -> xr.Dataset:
         return row_dataset(self.model, self.rows).assign_coords(row=self.row_numbers)
@@ -262,6 +269,25 @@ class _Export:
         return dataset.squeeze("context", drop=True) if draws.shape[1] == 1 else dataset
 
     def _pointwise(self, measure: outcomes.Measure, values: Values, group: str) -> xr.Dataset:
-        measured = outcomes.over_rows(measure, self._numpyro_model, values, self.rows, self._key(group))
-        variable = (("chain", "draw", "row"), self._in_chains(measured))
-        return self._numbered(xr.Dataset({"y": variable}, {"row": self.row_numbers}))
+        model, variables = self._numpyro_model, dict[str, xr.DataArray]()
+        names = (*model.outcomes, *model.joint.row_factors * (measure is outcomes.log_likelihood))
+        for term, kept in self._counted.items():
+            if term < len(names) and kept.any():
+                key = jax.random.fold_in(self._key(group), term) if term else self._key(group)
+                measured = outcomes.over_rows(measure, model, values, self.rows.take(kept), key, term)
+                variables |= self._over_rows(names[term], self._in_chains(measured), kept)
+        return self._numbered(xr.Dataset(variables))
+
+    @functools.cached_property
+    def _counted(self) -> dict[int, np.ndarray]:
+        """The rows in which each term of the likelihood counts, by its place. One that is never scored is left out."""
+        if not isinstance(self.model, Model):
+            return {}
+        weights = outcomes.term_weights(self.model, self._posterior_values, self.rows).T
+        return {term: weight > 0 for term, weight in enumerate(weights) if term not in self.model.joint.unscored}
+
+    def _over_rows(self, name: str, array: np.ndarray, kept: np.ndarray) -> dict[str, xr.DataArray]:
+        """A variable whose last axis runs over the rows that are `kept`."""
+        name = variable_name(name) + "_" * (name in ("chain", "draw", "row"))
+        dim = "row" if kept.all() else f"{name}_row"
+        return {name: xr.DataArray(array, {dim: self.row_numbers[kept]}, ("chain", "draw", dim)[-array.ndim :])}

@@ -1,9 +1,11 @@
 """Whether the model describes the outcomes: their averages, their distribution and their spread."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
+import jax
 import numpy as np
+import xarray as xr
 from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
@@ -14,6 +16,7 @@ from bayesbandits.diagnostics import outcomes
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.diagnostics.rewards import count_parameters, pulled_arms
 from bayesbandits.diagnostics.verdict import Finding
+from bayesbandits.models.analysis import densities
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 
@@ -26,6 +29,7 @@ _MAX_DISPERSION = 1.5
 _MAX_DISPERSION_BY_OUTLIERS = 3.0  # looser, since a few outliers give only a rough estimate
 _MIN_DISPERSION = 0.5
 _MAX_COLUMNS = 100
+_CHECKS = ("calibration", "dispersion")
 
 PerRow = Float[np.ndarray, " rows"]
 
@@ -36,6 +40,8 @@ class _Forecasts(NamedTuple):
     rows: Rows
     mean: PerRow
     variance: PerRow
+    # The context's columns, by place, that say which rows were censored, and so depend on the outcome.
+    flags: Collection[int] = ()
 
 
 class _Grouping(NamedTuple):
@@ -45,12 +51,52 @@ class _Grouping(NamedTuple):
 
 
 def check_model(model: Model, values: Values, rows: Rows, key: PRNGKeyArray) -> dict[str, Finding]:
-    """Posterior predictive checks of a NumPyro model, from draws of its sites."""
-    means, variances = np.moveaxis(outcomes.over_rows(outcomes.mean_and_variance, model, values, rows), -1, 0)
-    forecasts = _Forecasts(rows, means.mean(0), variances.mean(0) + means.var(0))
+    """Posterior predictive checks of a NumPyro model, from draws of its sites.
+
+    Each of several outcomes is checked in the rows where it counts, given the earlier outcomes as they were observed.
+    """
+    joint, weights, found = model.joint, outcomes.term_weights(model, values, rows), {}
+    for at, name in enumerate(model.outcomes):
+        own = outcomes.counted_rows(rows._replace(weight=rows.weight * weights[:, at]))
+        if at in joint.unscored or at not in joint.informative:
+            reason = "The model reads it, and has no distribution for it to check."
+        elif at in joint.read_outcomes(joint.stated.likelihood.factors):
+            reason = "A factor reads it, so its own distribution is not all that the model says of it."
+        elif len(own.arm) < MIN_ROWS:
+            reason = f"This needs {MIN_ROWS} rows that have it, and there are {len(own.arm)}."
+        else:
+            found[name] = _check_outcome(model, at, values, own, jax.random.fold_in(key, at) if at else key)
+            continue
+        found[name] = dict.fromkeys(_CHECKS, Finding("skipped", reason))
+    if len(found) == 1:
+        return found[model.outcomes[0]]
+    return {check: _gathered({name: each[check] for name, each in found.items()}) for check in _CHECKS}
+
+
+def _gathered(findings: Mapping[str, Finding]) -> Finding:
+    """One check's findings on several outcomes. The worst status stands for all, and the figures run over `outcome`."""
+    status = min((found.status for found in findings.values()), key=("warning", "ok", "skipped").index)
+    text = " ".join(f"{name}: {found.finding}" for name, found in findings.items())
+    advice = " ".join(f"for {name}, {found.advice}" for name, found in findings.items() if found.advice)
+    figures = {
+        figure: xr.DataArray([each.figures.get(figure, np.nan) for each in findings.values()], {"outcome": [*findings]})
+        for found in findings.values()
+        for figure in found.figures
+    }
+    return Finding(status, text, advice, figures)
+
+
+def _check_outcome(model: Model, at: int, values: Values, rows: Rows, key: PRNGKeyArray) -> dict[str, Finding]:
+    is_censored = densities.censoring(model.joint.stated.likelihood.laws[at]) is not None
+    if is_censored:  # Every row then needs replicates.
+        rows = rows.take(outcomes.spread_positions(len(rows.arm), _REPLICATED_ROWS))
+    moments = outcomes.over_rows(outcomes.mean_and_variance, model, values, rows, term=at)
+    means, variances = np.moveaxis(moments, -1, 0)
     some = outcomes.spread_positions(len(rows.arm), _REPLICATED_ROWS)
-    sample = rows.take(some)
-    replicates = outcomes.over_rows(outcomes.replicate, model, values, sample, key).astype(float)
+    replicates = outcomes.over_rows(outcomes.replicate, model, values, rows.take(some), key, at).astype(float)
+    observed, flags = _completed(model, at, values, rows, replicates) if is_censored else (rows.outcomes[:, at], [])
+    rows = rows._replace(outcomes=observed[:, None])
+    forecasts, sample = _Forecasts(rows, means.mean(0), variances.mean(0) + means.var(0), flags), rows.take(some)
     if _is_binary(sample.outcome) and _is_binary(replicates):
         return {"calibration": _calibration(model, forecasts, None), "dispersion": _BINARY}
     # The randomised rank of an outcome among its replicates is uniform under the model, for counts too.
@@ -59,6 +105,28 @@ def check_model(model: Model, values: Values, rows: Rows, key: PRNGKeyArray) -> 
     shape = _shape(ranks, sample.weight, in_sample_slack=count_parameters(model) / len(rows.arm))
     dispersion = _dispersion(sample, replicates, means[:, some], variances[:, some])
     return {"calibration": _calibration(model, forecasts, shape), "dispersion": dispersion}
+
+
+def _completed(model: Model, at: int, values: Values, rows: Rows, replicates: np.ndarray) -> tuple[PerRow, list[int]]:
+    """The outcomes with each censored one replaced by a replicate beyond it, and the columns that flag those rows.
+
+    If the model is right, the completed outcomes are distributed as its uncensored replicates are.
+    """
+
+    def side_in(contexts: np.ndarray) -> np.ndarray:
+        draw = outcomes.first_draw(values)
+        return outcomes.over_rows(outcomes.censored_side, model, draw, rows._replace(context=contexts), term=at)[0]
+
+    rng, observed, side = np.random.default_rng(1), rows.outcomes[:, at], side_in(rows.context)
+    beyond = ((side > 0) & (replicates > observed)) | ((side < 0) & (replicates <= observed))
+    drawn = replicates[np.argmax(beyond * rng.uniform(1, 2, beyond.shape), 0), np.arange(len(observed))]
+    shuffled, places = rng.permutation(rows.context), np.arange(model.schema.width)
+    flags = [
+        column
+        for column in places[:_MAX_COLUMNS].tolist()
+        if (side_in(np.where(places == column, shuffled, rows.context)) != side).any()
+    ]
+    return np.where(beyond.any(0), drawn, observed), flags
 
 
 def check_forecasts(model: BaseModel, rows: Rows, forecasts: Moments) -> Finding:
@@ -92,7 +160,7 @@ def _calibration(model: BaseModel, forecasts: _Forecasts, shape: Finding | None)
 
 def _worst_bias(model: BaseModel, forecasts: _Forecasts) -> Finding | None:
     """Test each group's summed residual, against the larger of its predicted and its observed variance."""
-    rows, mean, variance = forecasts
+    rows, mean, variance, _ = forecasts
     residual, variance = rows.outcome - mean, np.where(np.isfinite(variance), variance, 0)
     groupings = list(_groupings(model, forecasts))
     tests = sum(len(grouping.descriptions) for grouping in groupings)
@@ -132,6 +200,8 @@ def _groupings(model: BaseModel, forecasts: _Forecasts) -> Iterator[_Grouping]:
     )
     yield _quantile_groups(forecasts.mean, "its prediction", "try another link, or a more flexible mean.")
     for index, name in enumerate(model.schema.names[:_MAX_COLUMNS]):
+        if index in forecasts.flags:
+            continue
         cells, advice = rows.context[:, index], f"give {name!r} a term of its own, or a more flexible one."
         levels = model.schema.columns[index].levels if model.schema.columns else None
         if levels is None:

@@ -127,7 +127,7 @@ def _chain(
         values = prior()
 
         def row_term(row: Rows) -> Array:
-            return model.outcome(values, row.context, row.arm, row.value, arms)[0].log_prob(row.outcome)
+            return model.likelihood(values, row, arms).total(row.outcomes)
 
         with numpyro.handlers.block():
             terms = jax.vmap(row_term)(rows)

@@ -7,13 +7,14 @@ import xarray as xr
 from jaxtyping import PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.data import TableLike, checks
+from bayesbandits.data import TableLike, cells, checks
 from bayesbandits.data.records import Rows
 from bayesbandits.diagnostics import outcomes, rewards
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64, make_key
+from bayesbandits.simulation.driver import recorded_outcomes
 
 STATISTICS = ("mean", "sd", "lower", "median", "upper")
 _RESERVED = ("round", "statistic", "pulls", "probability_best")
@@ -70,14 +71,18 @@ def simulated_path(
         >>> path["pulls"].sum("arm").values.tolist()
         [5, 20]
     """
-    if "outcome" not in result:
+    if "position" not in result:
         raise ValueError("this result holds no decisions; call simulate with record=True")
+    # The environment may have had more outcomes than this model takes.
+    recorded = recorded_outcomes(model.outcomes, model.outcomes if "outcome" in result else ())
+    if not set(recorded) <= set(result):
+        raise ValueError(f"this result lacks the outcomes {cells.listed(model.outcomes)}; pass the model that played")
     names = result["planner"].values.tolist()
     planner = names[0] if planner is None and len(names) == 1 else checks.one_of(planner, "planner", *names)
     played = result.sel(planner=planner).isel(run=checks.whole_number(run, "run", 0, result.sizes["run"] - 1))
     arm = played["position"].values.astype(int)
     contexts = played["context"].values[:, : model.schema.width] if model.schema.width else np.empty((len(arm), 0))
-    rows = Rows.of(contexts, arm, model.arms.table.value[arm], played["outcome"].values)
+    rows = Rows.of(contexts, arm, model.arms.table.value[arm], np.column_stack([played[name] for name in recorded]))
     return _replay(model, model.prior(), rows, 0, context, points, seed)
 
 
@@ -113,7 +118,7 @@ def _replay(
     pulls = _running_pulls(model, rows, points)
     contexts, ends = rewards.contexts_or_recent(model, context, rows), pulls["round"].values
     # One key for all points, so that Monte Carlo error does not show up as movement.
-    history, key, snapshots = belief.inference.history(belief, model.schema.width), make_key(seed), []
+    history, key, snapshots = model.history(belief), make_key(seed), []
     for start, end in itertools.pairwise([0, *ends]):
         belief = history.learn(belief, rows.take(slice(start, end)))
         snapshots.append(snapshot(model, belief, history, contexts, key))
