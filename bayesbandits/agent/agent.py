@@ -13,7 +13,7 @@ from bayesbandits.agent import deciding, identity, inputs, observing, reports, s
 from bayesbandits.agent.access import Access, open_store
 from bayesbandits.agent.decision import Decision, Decisions
 from bayesbandits.agent.saving import Place
-from bayesbandits.agent.settings import LEDGER_SIZE, Duration, Settings
+from bayesbandits.agent.settings import LEDGER_SIZE, Default, Duration, Settings
 from bayesbandits.agent.state import AgentState
 from bayesbandits.agent.timeline import Clock
 from bayesbandits.agent.updating import Intake
@@ -43,7 +43,8 @@ class Agent:
         seed: The same seed, calls and outcomes give the same decisions.
         expire_after: How long a decision waits for its outcome. Without it, for ever.
         default_outcome: What a decision counts as if no outcome came, such as 0 for no click. Every decision is then
-            learned when its window closes, so that quick outcomes do not get ahead of missing ones.
+            learned when its window closes, so that quick outcomes do not get ahead of missing ones. For several
+            outcomes it is a mapping, such as `{"bought": 0}`, and those that it leaves out are absent.
         half_life: The age at which an outcome counts half, measured from its decision. Without it, none is forgotten.
         ledger_size: How many of the latest closed decisions `decisions()` remembers. An opened file keeps them all.
         clock: A function that gives the time, as seconds since 1970 or as a `datetime`; by default the system's.
@@ -64,7 +65,7 @@ class Agent:
         planner: Planner | None = None,
         seed: int | None = None,
         expire_after: Duration | None = None,
-        default_outcome: float | None = None,
+        default_outcome: Default | None = None,
         half_life: Duration | None = None,
         *,
         ledger_size: int = LEDGER_SIZE,
@@ -145,7 +146,9 @@ class Agent:
 
         Args:
             decision: A decision or its id; or a batch, or a list of either.
-            outcome: A number. For many, one for each, in their order or keyed by id, or one for all.
+            outcome: A number. For many, one for each, in their order or keyed by id, or one for all. A model's
+                several outcomes go in a mapping by name, where one that is left out, None or NaN is absent; for many
+                decisions, in a table or a list of such mappings.
             arm: The arm that was really played, if someone overrode the decision. For many, it is given like the
                 outcomes, with None for a decision that was followed.
 
@@ -181,7 +184,8 @@ class Agent:
             contexts: A context for each row, or None for a model without one. A ledger from `decisions()` brings
                 its own `times` and `ids`, and its decisions without a final outcome are skipped.
             arms: The label of the arm that was played in each row.
-            outcomes: Each row's outcome.
+            outcomes: Each row's outcome. For a model's several outcomes, a table with a column of each name, where an
+                empty cell is absent.
             times: When each was decided, or one time for all: datetimes, ISO text, or seconds since 1970. By
                 default, now. The rows of one call are then taken in order of time.
             weights: How many equal rows each stands for, so that 100 clicks in 10,000 are two rows.
@@ -230,10 +234,11 @@ class Agent:
 
         Returns:
             Over `arm`: the expected reward's `mean` and `sd`, and the next outcome's `outcome_mean` and `outcome_sd`.
+            With several outcomes those two also run over `outcome`, and are estimated from draws with a fixed seed.
         """
         with self._access as state:
             encoded = inputs.one_round(state, context)
-            return reports.prediction(windows.belief(state), encoded, state.arms)
+            return reports.prediction(state.learner.model, windows.belief(state), encoded, state.arms)
 
     def probabilities(self, contexts: TableLike, available: TableLike = None) -> np.ndarray:
         """Each of `arms`' chance of being chosen in each row. Takes what `choose_many` does, but decides nothing."""
@@ -249,6 +254,7 @@ class Agent:
         """The ledger: `id`, `time`, `arm`, `propensity`, `status`, `outcome`, `available` and the context's columns.
 
         `chosen_arm` follows if any decision was overridden, and `arm_contexts` if any had a context for each arm.
+        Several outcomes have a column each, under their names, in place of `outcome`.
         """
         return reports.ledger_table(self._access.decisions(), self._access.state.base)
 
@@ -325,7 +331,7 @@ class Agent:
             # The belief may hold the decisions that were due, so they must not be learned after it.
             state.timeline.confirm()
             windows.tick(state)
-            history = belief.inference.history(belief, state.base.schema.width)
+            history = state.learner.model.history(belief)
             history.from_prior = False
             state.learner.replace(belief, history, state.clock)
             state.record(StateReplaced(reason="a belief was assigned"))

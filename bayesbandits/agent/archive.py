@@ -10,6 +10,7 @@ from bayesbandits.agent.arm_set import ArmContexts
 from bayesbandits.agent.ledger import HELD, LEARNED, STATUSES, Columns, taken
 from bayesbandits.agent.row_ids import IdSet
 from bayesbandits.data import Schema
+from bayesbandits.data.cells import listed
 from bayesbandits.data.records import Rows
 from bayesbandits.models.base import BaseModel
 from bayesbandits.storage import events
@@ -88,8 +89,19 @@ def outcome_columns(event: events.Settled | events.Archived, names: Sequence[str
 
 
 def outcome_table(outcomes: events.Outcomes, names: Sequence[str]) -> np.ndarray:
-    """Named outcomes as columns, in the model's order."""
-    return np.column_stack([np.asarray(outcomes[name], float) for name in names])
+    """Named outcomes as columns, in the model's order.
+
+    After a replay, the event may be another model's. An outcome that it lacks is absent, and a lone one fits any name.
+    """
+    if len(outcomes) == len(names) == 1:
+        names = list(outcomes)
+    elif outcomes.keys().isdisjoint(names):
+        raise ValueError(
+            f"the stored outcomes are {listed(list(outcomes))}, but the model's are {listed(names)}; give its sites "
+            "the stored names, or start a new agent and pass it the ledger's rows with `update`"
+        )
+    absent = np.full(len(next(iter(outcomes.values()))), np.nan)
+    return np.column_stack([np.asarray(outcomes.get(name, absent), float) for name in names])
 
 
 def row_events(
@@ -166,13 +178,16 @@ class Reader:
                 for column in outcomes:
                     column += [np.nan] * len(event.numbers)
             if isinstance(event, events.Settled | events.Archived):
+                settled = event.outcomes
+                if settled.keys() != set(self.outcomes):
+                    settled = dict(zip(self.outcomes, outcome_table(settled, self.outcomes).T, strict=True))
                 for at, row in enumerate(map(rows.get, event.ids)):
                     # Of two writers that settle one decision, the first in the log counts.
                     if row is not None and cells["status"][row] < min(_STATUS_CODES[event.statuses[at]], LEARNED):
                         cells["status"][row] = _STATUS_CODES[event.statuses[at]]
                         cells["played"][row] = event.played and event.played[at]
                         for column, name in zip(outcomes, self.outcomes, strict=True):
-                            column[row] = event.outcomes[name][at]
+                            column[row] = settled[name][at]
             elif isinstance(event, events.ClockCorrected):
                 corrections.append((len(cells["tag"]), event))
         types = {"number": np.int64, "round": np.int64, "time": float, "propensity": float, "status": np.int8}

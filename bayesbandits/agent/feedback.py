@@ -31,7 +31,7 @@ def learn_one(state: AgentState, row: int, status: int, outcomes: Sequence[float
     learned = Rows(context, position, state.arms.known.table.value.item(position), outcomes, weight, 1.0, time)  # type: ignore[type-var]
     learner.hold(Feedback(request, learned, (ledger.tag[row], ledger.number.item(row))))
     ledger.mark_one(row, status, outcomes)
-    if state.archive is not None or abs(outcomes[0]) > _EXTREME:
+    if state.archive is not None or abs(outcomes[0]) > _EXTREME or (len(outcomes) > 1 and _has_extreme(outcomes)):
         learner.flush()
 
 
@@ -87,6 +87,10 @@ def record(state: AgentState, kind: type[events.Settled], rows: int | np.ndarray
         columns = {name: getattr(ledger, name)[rows] for name in ("tag", "number", "status", "outcomes", "played")}
         fields = archive.outcome_fields(columns, state.base.outcomes)
         state.journal.append(kind(time=state.now, ids=archive.ids_of(columns), **fields))
+
+
+def _has_extreme(outcomes: Sequence[float]) -> bool:
+    return any(abs(outcome) > _EXTREME for outcome in outcomes)
 
 
 def _context_of(state: AgentState, row: int) -> np.ndarray:

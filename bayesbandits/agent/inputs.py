@@ -7,8 +7,9 @@ from bayesbandits.agent.row_ids import id_texts
 from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import BadCell, Column, TableLike, cells
+from bayesbandits.data import outcomes as given_outcomes
 from bayesbandits.data.checks import whole_number
-from bayesbandits.data.ledger import CLOSED
+from bayesbandits.data.ledger import CLOSED, outcome_columns
 from bayesbandits.data.records import Rows
 from bayesbandits.data.times import seconds_of
 
@@ -55,19 +56,29 @@ def rows(
     return rows
 
 
-def final_outcomes(state: AgentState, ledger: TableLike, outcomes: TableLike) -> tuple[np.ndarray, np.ndarray]:
+def final_outcomes(state: AgentState, ledger: TableLike, outcomes: TableLike) -> tuple[TableLike, np.ndarray]:
     """The outcomes for a ledger's rows, and the rows that have no final one and so hold a stand-in.
 
     Among held decisions, the clicks have come and their absence has not, so the ledger's own outcome is not final.
     """
-    given = np.array(Column("outcome").encode_many(cells.as_column(outcomes, "outcomes")))
-    status, own = np.asarray(ledger["status"]), Column("outcome").encode_many(np.asarray(ledger["outcome"]))
-    _one_for_each(given, len(status), "outcomes")
-    is_unfilled = np.array_equal(given, own, equal_nan=True) or np.isnan(given[status == "pending"]).any()
-    unfinished = (np.isnan(given) & ~np.isin(status, CLOSED)) | ((status == "held") & is_unfilled)
-    # Every row is checked, so that an error names its place in the ledger.
-    given[unfinished] = next(iter(given[~np.isnan(given)]), state.settings.default_outcome or 1.0)
-    return given, np.flatnonzero(unfinished)
+    names, titles = state.base.outcomes, outcome_columns(state.base.outcomes)
+    present = given_outcomes.names_in(outcomes) or ()
+    wanted = [title if title in present else name for name, title in zip(names, titles, strict=True)]
+    if len(names) == 1 and wanted[0] not in present:
+        given = np.array(Column("outcome").encode_many(cells.as_column(outcomes, "outcomes")))[:, None]
+    else:
+        given = np.array(given_outcomes.table(outcomes, wanted))
+    status = np.asarray(ledger["status"])
+    own = np.column_stack([Column(title).encode_many(np.asarray(ledger[title])) for title in titles])
+    is_empty = np.isnan(_one_for_each(given, len(status), "outcomes")).all(1)
+    # A table may leave an outcome out altogether.
+    kept = ~np.isnan(given).all(0)
+    is_unfilled = np.array_equal(given[:, kept], own[:, kept], equal_nan=True) or is_empty[status == "pending"].any()
+    unfinished = (is_empty & ~np.isin(status, CLOSED)) | ((status == "held") & is_unfilled)
+    if len(names) == 1:
+        # Every row is checked, so that an error names its place in the ledger.
+        given[unfinished] = next(iter(given[~is_empty]), (state.default_outcomes or (0,))[0] or 1.0)
+    return dict(zip(names, given.T, strict=True)), np.flatnonzero(unfinished)
 
 
 def with_counts(rows: Rows, counts: np.ndarray, column: str) -> Rows:

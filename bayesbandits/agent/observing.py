@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 
 from bayesbandits.agent import feedback, windows
 from bayesbandits.agent.decision import (
@@ -18,6 +19,7 @@ from bayesbandits.agent.decision import (
 from bayesbandits.agent.ledger import DEFAULTED, EXPIRED, HELD, LEARNED, PENDING
 from bayesbandits.agent.state import AgentState
 from bayesbandits.data import BadCell, Column, TableLike, cells
+from bayesbandits.data import outcomes as given_outcomes
 from bayesbandits.data.checks import finite_number
 from bayesbandits.data.keyed import keys_of
 from bayesbandits.data.records import Label
@@ -30,8 +32,9 @@ _OBSERVED = (PENDING, HELD, LEARNED)
 
 def observe_one(state: AgentState, decision: object, outcome: object, arm: object) -> None:
     """Take one decision's outcome, or raise."""
-    if type(outcome) is not float or not math.isfinite(outcome):
-        outcome = finite_number(outcome, "the outcome")
+    names = state.base.outcomes
+    is_plain = type(outcome) is float and len(names) == 1 and math.isfinite(outcome)
+    outcomes: tuple[float, ...] = (outcome,) if is_plain else given_outcomes.one_row(outcome, names)  # type: ignore[assignment]
     windows.tick(state)
     ledger, model, (tag, number) = state.ledger, state.learner.model, _key(decision)
     row = ledger.find(number, tag)
@@ -41,19 +44,22 @@ def observe_one(state: AgentState, decision: object, outcome: object, arm: objec
         if not cells.is_cell(arm):
             raise ValueError(f"arm is {arm!r:.80}; for one decision, pass the label of the arm that was played")
         try:
-            _take(state, np.array([row]), np.array([[outcome]]), np.array([arm], object), np.ones(1, bool))
+            _take(state, np.array([row]), np.array([outcomes]), np.array([arm], object), np.ones(1, bool))
         except BadCell as bad:
-            raise ValueError(f"{bad.problem}; the decision still waits for its outcome") from None
+            which = f"{bad.column!r}: " * (len(names) > 1)
+            raise ValueError(f"{which}{bad.problem}; the decision still waits for its outcome") from None
         return
     context, position = ledger.context[row], ledger.position.item(row)
-    if problem := model.outcome_problem(context, position, model.arms.table.value.item(position), outcome):
-        raise ValueError(f"the outcome is {outcome:g}, but it {problem}; the decision still waits for one")
-    if model.needed_columns:
+    if len(names) > 1:
+        _check_several(state, row, outcomes)
+    elif problem := model.outcome_problem(context, position, model.arms.table.value.item(position), outcomes[0]):
+        raise ValueError(f"the outcome is {outcomes[0]:g}, but it {problem}; the decision still waits for one")
+    elif model.needed_columns:
         model.warn_of_empty_numbers(context)
     if state.settings.default_outcome is None:
-        feedback.learn_one(state, row, LEARNED, (outcome,), None)
+        feedback.learn_one(state, row, LEARNED, outcomes, None)
     else:
-        ledger.mark(row, HELD, outcome)
+        ledger.mark_one(row, HELD, outcomes)
     if state.journal is not None:
         feedback.record(state, events.Observed, row)
 
@@ -72,9 +78,7 @@ def observe_many(
         decisions = list(decisions)
         keys = list(map(_key, decisions))
         numbers, tags = np.array([key[1] for key in keys], np.int64), np.array([key[0] for key in keys], object)
-    observed = Column("outcome").encode_many(_one_for_each(outcomes, decisions, "outcomes"))
-    for at in np.flatnonzero(np.isnan(observed))[:1].tolist():
-        raise BadCell(at, "outcome", "it is empty or NaN; correct or drop that row")
+    observed = _outcomes_of(outcomes, decisions, state.base.outcomes)
     played = None if arms is None else _one_for_each(arms, decisions, "arms").astype(object)
 
     windows.tick(state)
@@ -93,7 +97,7 @@ def observe_many(
         # Without a window, a decision can only have left the ledger by having had its outcome.
         is_duplicate = status in _OBSERVED or (status is None and state.settings.expire_after is None)
         skipped[f"{tag}-{number}"] = DUPLICATE if is_duplicate else LATE
-    _take(state, rows, observed[:, None], played, waiting)
+    _take(state, rows, observed, played, waiting)
     return skipped
 
 
@@ -114,6 +118,16 @@ def statuses_of(state: AgentState, tags: Sequence[str], numbers: Sequence[int]) 
     return found
 
 
+def _check_several(state: AgentState, row: int, outcomes: Sequence[float]) -> None:
+    model, rows = state.learner.model, feedback.rows_of(state, np.array([row]), np.array([outcomes]), np.array([None]))
+    if impossible := model.first_impossible(rows):
+        raise ValueError(
+            f"the outcome {impossible.name!r} is {impossible.outcome:g}, but it {impossible.problem}; the decision "
+            "still waits for its outcomes"
+        )
+    model.warn_of_unlearned(rows)
+
+
 def _take(
     state: AgentState, rows: np.ndarray, outcomes: np.ndarray, arms: np.ndarray | None, waiting: np.ndarray
 ) -> None:
@@ -124,13 +138,11 @@ def _take(
         if arms is not None:
             played[known] = _overrides(state, rows[known], arms[known])
         checked = feedback.rows_of(state, rows[known], outcomes[known], played[known])
-        for at in np.flatnonzero(~model.possible_outcomes(checked))[:1].tolist():
-            (context, arm, value, *_), outcome = checked.take(at), checked.outcome.item(at)
-            problem = model.outcome_problem(context, arm, value, outcome)
-            raise BadCell(at, "outcome", f"{outcome:g} {problem}; correct or drop that row")
+        if impossible := model.first_impossible(checked):
+            raise impossible.bad_cell()
     except BadCell as bad:
         raise BadCell(None if bad.row is None else known.item(bad.row), bad.column, bad.problem) from None
-    model.warn_of_empty_numbers(checked.context)
+    model.warn_of_unlearned(checked)
     rows, outcomes, played = rows[waiting], outcomes[waiting], played[waiting]
     if state.settings.default_outcome is None:
         feedback.learn(state, rows, np.full(len(rows), LEARNED), outcomes, played)
@@ -152,27 +164,58 @@ def _overrides(state: AgentState, rows: np.ndarray, arms: np.ndarray) -> np.ndar
     return played
 
 
+def _outcomes_of(given: TableLike, decisions: Sequence[object] | Decisions, names: Sequence[str]) -> np.ndarray:
+    """The outcomes of many decisions, shaped (decisions, outcomes). Each column is read as `_one_for_each` says."""
+    if isinstance(given, Mapping) and _is_keyed_by_id(given) and names[0] not in given:
+        # A mapping from id to the outcomes by name.
+        if len(names) > 1 or any(isinstance(each, Mapping) for each in given.values()):
+            given = _in_order_of_ids(given, decisions, "outcomes")
+    elif isinstance(given, pd.Series) and 0 < len(given) <= len(names) and set(given.index) <= set(names):
+        given = given.to_dict()
+    elif isinstance(given, pd.DataFrame) and _is_keyed_by_id(given):
+        given = given.iloc[_in_order_of_ids(pd.Series(range(len(given)), given.index), decisions, "outcomes")]
+    present = given_outcomes.names_in(given)
+    if len(names) == 1 and names[0] not in (present or ()):
+        found = Column("outcome").encode_many(_one_for_each(given, decisions, "outcomes"))[:, None]
+    else:
+        if isinstance(given, Mapping):
+            given = {name: _one_for_each(column, decisions, f"outcomes {name!r}") for name, column in given.items()}
+        if len(found := given_outcomes.table(given, names)) != len(decisions):
+            raise ValueError(f"got {len(decisions)} decisions but {len(found)} rows of outcomes; pass one for each")
+    for at in np.flatnonzero(np.isnan(found) & (len(names) == 1))[:1].tolist():
+        raise BadCell(at, "outcome", "it is empty or NaN; correct or drop that row")
+    return found
+
+
 def _one_for_each(given: TableLike, decisions: Sequence[object] | Decisions, what: str) -> np.ndarray:
     """A column in the decisions' order, from one in that order, one keyed by id, or one value for all."""
-    if (keys := keys_of(given)) and parse_id(keys[0])[1] >= 0:
-        ids = [each.id if isinstance(each, Decision) else each for each in decisions]
-        values = list(given.values() if isinstance(given, Mapping) else given)
-        by_id = dict(zip(keys, values, strict=True))
-        if keys == ids:
-            given = values
-        elif len(by_id) < len(keys):
-            raise ValueError(f"the {what} repeat an id; pass one for each decision")
-        # Only the decisions that were overridden need an arm.
-        elif odd := by_id.keys() - ids if what == "arms" else by_id.keys() ^ ids:
-            differing = cells.listed(sorted(map(str, odd)))
-            raise ValueError(f"the {what}' ids and the decisions differ in {differing}; pass one for each decision")
-        else:
-            given = [by_id.get(id) for id in ids]
+    if _is_keyed_by_id(given):
+        given = _in_order_of_ids(given, decisions, what)
     if cells.is_cell(given):
-        return np.full(len(decisions), given if what == "arms" else finite_number(given, "the outcome"))
+        return np.full(len(decisions), finite_number(given, "the outcome") if what == "outcomes" else given)
     if len(column := cells.as_column(given, what)) != len(decisions):
         raise ValueError(f"got {len(decisions)} decisions but {len(column)} {what}; pass one for each")
     return column
+
+
+def _is_keyed_by_id(given: TableLike) -> bool:
+    keys = list(given.index[:1]) if isinstance(given, pd.DataFrame) else keys_of(given)
+    return bool(keys and parse_id(keys[0])[1] >= 0)
+
+
+def _in_order_of_ids(given: TableLike, decisions: Sequence[object] | Decisions, what: str) -> list:
+    keys, ids = keys_of(given) or [], [each.id if isinstance(each, Decision) else each for each in decisions]
+    values = list(given.values() if isinstance(given, Mapping) else given)
+    by_id = dict(zip(keys, values, strict=True))
+    if keys == ids:
+        return values
+    if len(by_id) < len(keys):
+        raise ValueError(f"the {what} repeat an id; pass one for each decision")
+    # Only the decisions that were overridden need an arm.
+    if odd := by_id.keys() - ids if what == "arms" else by_id.keys() ^ ids:
+        differing = cells.listed(sorted(map(str, odd)))
+        raise ValueError(f"the {what}' ids and the decisions differ in {differing}; pass one for each decision")
+    return [by_id.get(id) for id in ids]
 
 
 def _key(decision: object) -> tuple[str, int]:
@@ -185,7 +228,8 @@ def _refusal(state: AgentState, status: int | None, tag: str, number: int, given
     if status in _OBSERVED:
         return DuplicateOutcome(f"decision {name} was already observed, and is not counted twice")
     if status is not None:
-        counted = f" and counted as {settings.default_outcome:g}" if status == DEFAULTED else ""
+        default = given_outcomes.in_words(state.base.outcomes, state.default_outcomes) if state.default_outcomes else ""
+        counted = f" and counted as {default}" if status == DEFAULTED else ""
         return ExpiredDecision(
             f"decision {name} has expired{counted}, so this outcome is not learned; "
             f"if outcomes often take longer than expire_after={settings.expire_after}, raise it"

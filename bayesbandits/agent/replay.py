@@ -54,8 +54,11 @@ def replayed(
             kept = np.array([arm in model.arms.lookup.positions for arm in block.arms], bool)
             left_out += block.arms[~kept].tolist()
             block = _Logged._make(part[kept] for part in block)
+        if len(model.outcomes) == 1:
+            # It may have been one of several, and absent.
+            block = _Logged._make(part[~np.isnan(block.outcomes[:, 0])] for part in block)
         contexts = archive.as_cells(block.contexts, model.schema) if model.schema.width else None
-        rows = model.rows(contexts, block.arms.tolist(), block.outcomes[:, 0])
+        rows = model.rows(contexts, block.arms.tolist(), dict(zip(model.outcomes, block.outcomes.T, strict=True)))
         rows = rows._replace(weight=block.counts, count=block.counts, time=block.times)
         age = np.nan_to_num(state.clock - (block.times if state.forgets_by_clock else block.rounds))
         belief = learner.history.learn(belief, aged(rows, np.maximum(age, 0), half_life))

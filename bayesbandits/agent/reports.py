@@ -11,20 +11,27 @@ from bayesbandits.agent.ledger import STATUSES, Columns, present
 from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import Schema, cells
-from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN
+from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, outcome_columns
 from bayesbandits.data.records import Label
 from bayesbandits.models.base import BaseModel
+from bayesbandits.models.forecasts import outcome_forecasts
+from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64
 from bayesbandits.storage.protocol import Store
 
 _predicted = in_float64(jax.jit(lambda belief, context: jax.tree.leaves(belief.predict(context))))
 
 
-def prediction(belief: Belief, context: np.ndarray, arms: ArmSet) -> xr.Dataset:
+def prediction(model: BaseModel, belief: Belief, context: np.ndarray, arms: ArmSet) -> xr.Dataset:
     """The moments of each live arm's expected reward, and of its next outcome."""
     named = zip(("mean", "sd", "outcome_mean", "outcome_sd"), _predicted(belief, context), strict=True)
     variables = {name: ("arm", np.asarray(values)[arms.positions]) for name, values in named}
-    return xr.Dataset(variables, {"arm": arms.label_array[arms.positions]})
+    dataset = xr.Dataset(variables, {"arm": arms.label_array[arms.positions]})
+    if len(model.outcomes) > 1 and isinstance(model, Model):
+        for name, values in zip(("outcome_mean", "outcome_sd"), outcome_forecasts(model, belief, context), strict=True):
+            dataset[name] = (("arm", "outcome"), np.asarray(values)[arms.positions])
+        dataset.coords["outcome"] = list(model.outcomes)
+    return dataset
 
 
 def ledger_table(columns: Columns, base: BaseModel) -> pd.DataFrame:
@@ -39,7 +46,7 @@ def ledger_table(columns: Columns, base: BaseModel) -> pd.DataFrame:
         "arm": np.where(overridden, played, columns["arm"]).tolist(),
         "propensity": np.where(overridden, np.nan, columns["propensity"]),
         "status": np.array(STATUSES)[columns["status"]],
-        "outcome": columns["outcomes"][:, 0],
+        **dict(zip(outcome_columns(base.outcomes), columns["outcomes"].T, strict=True)),
         "available": np.fromiter((labels or base.arms.labels for labels in columns["available"]), object),
     }
     last = {CHOSEN: columns["arm"].tolist()} if overridden.any() else {}

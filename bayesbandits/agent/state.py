@@ -13,7 +13,8 @@ from bayesbandits.agent.notes import Notes
 from bayesbandits.agent.row_ids import IdSet
 from bayesbandits.agent.settings import Settings, by_clock, length, stream
 from bayesbandits.agent.timeline import Clock, Pauses, Timeline, seconds
-from bayesbandits.data.records import Label
+from bayesbandits.data import outcomes
+from bayesbandits.data.records import Label, Rows
 from bayesbandits.data.titles import titles_in
 from bayesbandits.models.base import BaseModel
 from bayesbandits.planners.protocol import Planner
@@ -41,6 +42,7 @@ class AgentState:
     ) -> None:
         self.base = base  # the model on the arms that the agent began with
         self.settings, self.arms, self.ledger = settings, arms, ledger
+        self.default_outcomes = _default_outcomes(settings, base)
         self.use(learner)
         self.tag = new_tag()
         self.reseed(None)
@@ -63,10 +65,14 @@ class AgentState:
     @classmethod
     def new(cls, model: BaseModel, planner: Planner, settings: Settings, clock: Clock | None) -> AgentState:
         """An agent that has seen nothing."""
-        if settings.default_outcome is not None:
-            typical, value = model.schema.typical, model.arms.table.value.item(0)
-            if problem := model.outcome_problem(typical, 0, value, settings.default_outcome):
-                raise ValueError(f"default_outcome is {settings.default_outcome:g}, but an outcome {problem}")
+        if (default := _default_outcomes(settings, model)) is not None:
+            typical = Rows.of(
+                model.schema.typical[None], np.zeros(1, int), model.arms.table.value[:1], np.array([default])
+            )
+            if impossible := model.first_impossible(typical):
+                which = "an outcome" if len(default) == 1 else repr(impossible.name)
+                shown = outcomes.in_words(model.outcomes, default)
+                raise ValueError(f"default_outcome is {shown}, but {which} {impossible.problem}")
         learner = Learner(model, model.history(), length(settings.half_life), 0)
         learner.attach(planner, model.prior())
         ledger = Ledger(model.schema.width, len(model.outcomes), settings.ledger_size)
@@ -169,6 +175,11 @@ class AgentState:
         label = self.arms.known.label(self.arms.position(label))
         self.arms = self.arms.without(label)
         self.record(events.ArmRetired(label=label))
+
+
+def _default_outcomes(settings: Settings, model: BaseModel) -> tuple[float, ...] | None:
+    default = settings.default_outcome
+    return None if default is None else outcomes.one_row(default, model.outcomes, "default_outcome")
 
 
 def _reading(clock: Clock | None) -> float:

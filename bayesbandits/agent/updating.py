@@ -136,10 +136,10 @@ def update(
 ) -> list[tuple[str, str]]:
     """Learn what `Agent.update` was given. Returns the id of each row that was skipped, with the reason."""
     unfinished = np.zeros(0, int)
-    if is_ledger(contexts):
+    if is_ledger(contexts, state.base.outcomes):
         times, ids = contexts["time"] if times is None else times, contexts["id"] if ids is None else ids
         outcomes, unfinished = inputs.final_outcomes(state, contexts, outcomes)
-        contexts = ledger_contexts(contexts, state.base.schema)
+        contexts = ledger_contexts(contexts, state.base.schema, state.base.outcomes)
     rows, intake, skipped = inputs.rows(state, contexts, arms, outcomes, times, weights), Intake(state), []
     rows = intake.dating.dated(rows)
     if ids is not None:

@@ -105,14 +105,14 @@ def _doubted_deadline(state: AgentState) -> float:
 
 def _on_closing(state: AgentState, status: np.ndarray, outcomes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What open decisions' statuses and outcomes become when their windows close."""
-    default, held = state.settings.default_outcome, status == HELD
+    default, held = state.default_outcomes, status == HELD
     if default is None:
         return np.full(len(status), EXPIRED), np.full(outcomes.shape, np.nan)
     return np.where(held, LEARNED, DEFAULTED), np.where(held[:, None], outcomes, default)
 
 
 def _close(state: AgentState, rows: np.ndarray) -> None:
-    ledger, default = state.ledger, state.settings.default_outcome
+    ledger, default = state.ledger, state.default_outcomes
     if default is None:
         ledger.mark(rows, EXPIRED, np.nan)
         feedback.record(state, events.Closed, rows)
@@ -128,7 +128,7 @@ def _close(state: AgentState, rows: np.ndarray) -> None:
             return
     for row in rows.tolist():
         is_held = ledger.status.item(row) == HELD
-        outcomes = tuple(ledger.outcomes[row].tolist()) if is_held else (default,) * ledger.outcomes.shape[1]
+        outcomes = tuple(ledger.outcomes[row].tolist()) if is_held else default
         state.learner.flush()
         try:
             feedback.learn_one(state, row, LEARNED if is_held else DEFAULTED, outcomes, ledger.played[row])

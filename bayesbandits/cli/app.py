@@ -12,7 +12,7 @@ import typer
 
 from bayesbandits import __version__
 from bayesbandits.cli import compile_cache, output
-from bayesbandits.cli.settings import Declared, Reading, Roles, split
+from bayesbandits.cli.settings import Declared, Reading, Roles, outcome_columns, split
 
 app = typer.Typer(
     help="Bayesian contextual bandits: fit an agent to a log, inspect it, let it choose, and evaluate it.",
@@ -33,7 +33,10 @@ LogFile = Annotated[
 ]
 State = Annotated[Path, typer.Argument(help="The agent's file, as written by fit.")]
 Arm = Annotated[str, _option("The column of arms that were played.", "COLUMN")]
-Outcome = Annotated[str, _option("The column of outcomes.", "COLUMN")]
+Outcome = Annotated[
+    list[str],
+    _option("The column of outcomes. For a custom model's several: A,B, or NAME=COLUMN where those differ.", "COLUMN"),
+]
 Context = Annotated[
     list[str] | None,
     _option(
@@ -121,7 +124,7 @@ def fit(
     """Learn from a log of any size, and save the agent."""
     from bayesbandits.cli import fitting
 
-    roles = Roles.of(arm, outcome, context, categorical, time, time_format, id, trials, weight)
+    roles = Roles.of(arm, outcome_columns(outcome, model), context, categorical, time, time_format, id, trials, weight)
     declared, reading = (
         Declared(model, planner, split(arms), split(payoff), half_life),
         Reading(encoding, decimal, split(missing)),
@@ -166,7 +169,9 @@ def choose(
 def observe(
     state: State,
     id: Annotated[str, typer.Argument(help="A decision's id; or a file, or -, with the columns id and outcome.")],
-    outcome: Annotated[str | None, typer.Argument(help="That decision's outcome.")] = None,
+    outcome: Annotated[
+        list[str] | None, typer.Argument(help="That decision's outcome, or NAME=NUMBER for each of several.")
+    ] = None,
     arm: Annotated[
         str | None, _option("The arm that was really played, if it was overridden; for a file, their column.", "ARM")
     ] = None,
@@ -208,7 +213,12 @@ def evaluate(
     train: Annotated[float, _option("The share of the rows, earliest first, to learn from.", "SHARE")] = 0.5,
     time: Time = None,
     time_format: TimeFormat = "ISO8601",
-    reward: Annotated[str | None, _option("The column to value. By default outcome times payoff.", "COLUMN")] = None,
+    reward: Annotated[
+        str | None, _option("The column to value. By default outcome times payoff; needed for several.", "COLUMN")
+    ] = None,
+    empty_reward: Annotated[
+        float | None, _option("What an empty cell of --reward earned, such as 0.", "NUMBER")
+    ] = None,
     available: Annotated[
         str | None,
         _option("The column of arms on offer, as a|b or a JSON list, or 'none'. By default 'available'.", "COLUMN"),
@@ -228,11 +238,11 @@ def evaluate(
     from bayesbandits.cli import evaluating
 
     roles, reading = (
-        Roles.of(arm, outcome, context, categorical, time, time_format),
+        Roles.of(arm, outcome_columns(outcome, model), context, categorical, time, time_format),
         Reading(encoding, decimal, split(missing)),
     )
     declared = Declared(model, planner, split(arms), split(payoff))
-    columns = evaluating.Further(propensity, reward, available)
+    columns = evaluating.Further(propensity, reward, available, empty_reward)
     share = None if held_out else train
     output.table(evaluating.evaluate(log, roles, reading, declared, columns, state, share), format)
 

@@ -27,24 +27,25 @@ def forest_plot(names: list[str], draws: Float[np.ndarray, "draws entries"]) -> 
     return figure
 
 
-def distribution_plot(data: xr.DataTree) -> Figure:
+def distribution_plot(data: xr.DataTree, name: str) -> Figure:
     """The outcomes' cumulative distribution beside those of the model's copies of them."""
-    return az.plot_ppc_dist(_outcomes(data), kind="ecdf", num_samples=_COPIES, **_sized(_SIZE)).viz["figure"].item()
+    plot = az.plot_ppc_dist(_outcomes(data, name), kind="ecdf", num_samples=_COPIES, **_sized(_SIZE))
+    return plot.viz["figure"].item()
 
 
-def mean_plot(data: xr.DataTree) -> Figure:
+def mean_plot(data: xr.DataTree, name: str) -> Figure:
     """The outcomes' mean beside the means of the model's copies of them."""
-    return az.plot_ppc_tstat(_outcomes(data), t_stat="mean", **_sized(_SIZE)).viz["figure"].item()
+    return az.plot_ppc_tstat(_outcomes(data, name), t_stat="mean", **_sized(_SIZE)).viz["figure"].item()
 
 
 def _sized(size: tuple[float, float]) -> dict[str, object]:
     return {"backend": "matplotlib", "figure_kwargs": {"figsize": size}}
 
 
-def _outcomes(data: xr.DataTree) -> xr.DataTree:
+def _outcomes(data: xr.DataTree, name: str) -> xr.DataTree:
     """As floats, since ArviZ would give large counts a bin for every integer."""
     groups = ("observed_data", "posterior_predictive")
-    return xr.DataTree.from_dict({name: xr.Dataset({"y": data[name]["y"].astype(float)}) for name in groups})
+    return xr.DataTree.from_dict({group: xr.Dataset({name: data[group][name].astype(float)}) for group in groups})
 
 
 def _shortened(names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """`choose` and `observe`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from bayesbandits.agent.observing import LATE
 from bayesbandits.cli import inputs, output, states
 from bayesbandits.cli.settings import Reading
 from bayesbandits.data import BadCell, cells
-from bayesbandits.data.labels import loosely
 from bayesbandits.logs.chunks import BadLog, Chunk, positions
 from bayesbandits.logs.spelling import Spelling, tidy
 from bayesbandits.logs.totals import total_among_last
@@ -43,29 +43,29 @@ def choose(
     return {"id": decisions.id, "arm": decisions.arm, "propensity": decisions.propensity}
 
 
-def observe(agent: Agent, id_or_path: str, outcome: str | None, arm: str | None, reading: Reading) -> list[str]:
+def observe(
+    agent: Agent, id_or_path: str, outcome: Sequence[str] | None, arm: str | None, reading: Reading
+) -> list[str]:
     """Pass on one outcome, or a file of them, and return the lines that say what came of it."""
     spelling = Spelling(reading.decimal)
-    if outcome is not None:
+    if outcome:
         played = None if arm is None else spelling.matching([tidy(arm)], agent.arms)[0]
-        agent.observe(id_or_path, spelling.number(tidy(outcome), "pass the outcome as one"), arm=played)
+        agent.observe(id_or_path, _typed_outcome(outcome, agent.model.outcomes, spelling), arm=played)
         return ["Learned from 1 outcome."]
     if id_or_path != "-" and not Path(id_or_path).exists():
         raise ValueError(f"there is no file {id_or_path}; pass an id and its outcome, or a file with those columns")
     with inputs.source(id_or_path, ["id"], reading) as source:
-        name = "outcome" if "outcome" in map(loosely, source.header) else states.outcome_name(agent)
-        chunks = list(source.chunks(["id", name, *filter(None, [arm])]))
+        columns = states.outcome_columns(agent, source.header)
+        chunks = list(source.chunks(["id", *columns.values(), *filter(None, [arm])]))
     if not chunks:
         return ["Learned from 0 outcomes."]
-    ids, outcomes = (
-        np.concatenate([chunk.texts("id") for chunk in chunks]),
-        inputs.joined([chunk.numbers(name) for chunk in chunks]),
-    )
+    ids, titles = np.concatenate([chunk.texts("id") for chunk in chunks]), list(columns.values())
+    outcomes = inputs.joined([chunk.outcomes(titles, required=len(titles) == 1) for chunk in chunks])
     first = np.sort(np.unique(ids, return_index=True)[1])
     arms = np.concatenate([chunk.labels(arm, agent.arms, required=False) for chunk in chunks])[first] if arm else None
-    with inputs.located(chunks, first, outcome=name, arm=arm or ""):
+    with inputs.located(chunks, first, **{"outcome": titles[0], "arm": arm or "", **columns}):
         try:
-            skipped = agent.observe(ids[first], outcomes[first], arm=arms)
+            skipped = agent.observe(ids[first], dict(zip(columns, outcomes[first].T, strict=True)), arm=arms)
         except RefusedOutcome as error:
             raise BadCell(error.row, "id", str(error).removeprefix(f"row {error.row}: ")) from None
     late = [id for id, reason in skipped.items() if reason == LATE]
@@ -75,6 +75,18 @@ def observe(agent: Agent, id_or_path: str, outcome: str | None, arm: str | None,
         for some, why in ((repeated, "already observed"), (late, "expired"))
         if some
     ]
+
+
+def _typed_outcome(texts: Sequence[str], names: Sequence[str], spelling: Spelling) -> float | dict[str, float | None]:
+    """One number, or `NAME=NUMBER` pairs. A comma parts two pairs only before a name, as it may be a decimal mark."""
+    if len(texts) == len(names) == 1 and "=" not in texts[0]:
+        return spelling.number(tidy(texts[0]), "pass the outcome as one")
+    pairs = [pair.partition("=") for text in texts for pair in re.split(r",(?=[^,=]*=)", text)]
+    if not all(sign for _, sign, _ in pairs) or len({tidy(name) for name, _, _ in pairs}) < len(pairs):
+        example = " ".join(f"{name}=..." for name in names) if len(names) > 1 else "one number"
+        raise ValueError(f"the outcome is {' '.join(texts)!r:.80}; pass {example}")
+    fix = "pass one, or leave that outcome out"
+    return {tidy(name): spelling.number(tidy(text), fix) if tidy(text) else None for name, _, text in pairs}
 
 
 def _chunks(path: str | None, pairs: Sequence[str], names: Sequence[str], count: int, reading: Reading) -> list[Chunk]:

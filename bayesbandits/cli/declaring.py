@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import bayesbandits as bb
-from bayesbandits.cli.settings import Declared, split
+from bayesbandits.cli.settings import Declared, is_custom, split
 from bayesbandits.data import Schema, cells
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.labels import loosely
 from bayesbandits.data.records import Label
 from bayesbandits.logs.reader import Log
 from bayesbandits.logs.spelling import labels_from, tidy
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import ONE_OUTCOME, BaseModel
 from bayesbandits.planners.protocol import Planner
 
 _MODELS = ("linear", "logistic", "poisson", "bernoulli", "neural")
@@ -34,11 +34,6 @@ _PLANNERS = {
     "value-iteration": "ValueIteration",
     "deep-value-iteration": "DeepValueIteration",
 }
-
-
-def is_custom(spec: str | None) -> bool:
-    """Whether a model or planner is named as FILE.py:NAME."""
-    return spec is not None and (".py:" in spec or spec.endswith(".py"))
 
 
 def planner(spec: str | None) -> Planner | None:
@@ -77,7 +72,7 @@ def model(declared: Declared, log: Log) -> BaseModel:
                 if declared.arms or declared.payoff:
                     raise ValueError(f"{spec} is a model with its own arms; leave --arms and --payoff out")
                 return found
-            return _wrapped(found, spec, _arms(declared, log), log.context)
+            return _for_log(found, spec, _arms(declared, log), log)
     name, settings = _parsed(spec, _MODELS, "--model")
     if name == "bernoulli":
         if log.context_names:
@@ -95,7 +90,8 @@ def stored_model(spec: str, stored: Mapping[str, Any] | None) -> BaseModel:
             return found
         if stored is None:
             raise ValueError(f"this agent was not made by `fit`, so {spec} must be a bb.Model; name one")
-        return _wrapped(found, spec, Arms.from_data(stored["arms"]), Schema.from_data(stored["schema"]))
+        arms, schema = Arms.from_data(stored["arms"]), Schema.from_data(stored["schema"])
+        return _wrapped(found, spec, arms, schema, stored.get("sites", ONE_OUTCOME))
 
 
 def payoff_column(declared: Declared, header: Sequence[str]) -> str | None:
@@ -104,10 +100,22 @@ def payoff_column(declared: Declared, header: Sequence[str]) -> str | None:
     return declared.payoff[0] if is_column else None
 
 
-def _wrapped(function: object, spec: str, arms: Arms, schema: Schema) -> BaseModel:
+def _for_log(function: object, spec: str, arms: Arms, log: Log) -> BaseModel:
+    """A plain function whose outcomes are those that `--outcome` names. A lone column is "y", or else its namesake."""
+    if not isinstance(log.outcome, str):
+        return _wrapped(function, spec, arms, log.context, list(log.outcome))
+    try:
+        return _wrapped(function, spec, arms, log.context, ONE_OUTCOME)
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            return _wrapped(function, spec, arms, log.context, [log.outcome])
+        raise
+
+
+def _wrapped(function: object, spec: str, arms: Arms, schema: Schema, outcomes: Sequence[str]) -> BaseModel:
     if not callable(function):
         raise ValueError(f"{spec} is not a model; name a NumPyro function of (context, arm), or a bb.Model")
-    return bb.Model(function, arms, schema)
+    return bb.Model(function, arms, schema, outcomes=outcomes)
 
 
 def _arms(declared: Declared, log: Log) -> Arms:

@@ -15,7 +15,7 @@ from bayesbandits import evaluation
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import fitting, inputs, output, states
 from bayesbandits.cli.settings import Declared, Reading, Roles
-from bayesbandits.data import cells
+from bayesbandits.data import BadCell, cells
 from bayesbandits.data.cells import TableLike
 from bayesbandits.data.labels import NOWHERE, Lookup, listed_in, loosely
 from bayesbandits.data.ledger import ARM_CONTEXTS
@@ -38,6 +38,7 @@ class Further(NamedTuple):
     propensity: str | None
     reward: str | None
     available: str | None
+    empty_reward: float | None = None  # what an empty cell of `reward` earned
 
 
 def evaluate(
@@ -54,17 +55,25 @@ def evaluate(
         raise ValueError("--held-out evaluates an agent as it is; pass its file as --state")
     if train is not None and not 0 < train < 1:
         raise ValueError(f"--train is {train:g}; pass a share between 0 and 1, such as 0.5")
-    named = [name for name in columns if name and name != "none"]
+    if columns.empty_reward is not None and not (columns.reward and np.isfinite(columns.empty_reward)):
+        raise ValueError("--empty-reward is what an empty cell of --reward earned; pass a number, and that column too")
+    named = [name for name in columns[:3] if name and name != "none"]
     with fitting.opened_log(path, roles, reading, declared, named) as log:
         propensity = columns.propensity or _propensity_column(log)
         available = None if columns.available == "none" else columns.available or _available_column(log)
         log = dataclasses.replace(log, reserved=(*log.reserved, *filter(None, [available])))
         if log.is_ledger:
-            closed = functools.partial(ClosedDecisions, outcome=log.outcome, propensity=propensity)
+            closed = functools.partial(ClosedDecisions, outcomes=tuple(log.outcomes.values()), propensity=propensity)
             log = dataclasses.replace(log, source=dataclasses.replace(log.source, through=closed))
         agent = fitting.new_agent(log, declared) if state is None else states.load(state, declared)
         context = (log if state is None else fitting.for_agent(log, agent)).context_for(agent.model)
-        played, time = Columns(log.arm, log.outcome, context), None if train is None else log.time_column()
+        played = Columns(log.arm, log.outcomes_for(agent.model), context)
+        time, is_lone = None if train is None else log.time_column(), len(agent.model.outcomes) == 1
+        if not (is_lone or columns.reward):
+            raise ValueError(
+                f"the model has the outcomes {cells.listed(agent.model.outcomes)}, and does not say what a row earned; "
+                "name the column of that in --reward"
+            )
         per_arm = ARM_CONTEXTS if context and log.is_ledger and ARM_CONTEXTS in log.source.header else None
         chunks = _loaded(log, [*played.names, *filter(None, [propensity, time, columns.reward, available, per_arm])])
         every = dataclasses.replace(log.source, through=None).count(log.arm) if log.is_ledger else 0
@@ -72,13 +81,12 @@ def evaluate(
         inputs.joined, zip(*(played.cells(chunk, agent.model) for chunk in chunks), strict=True)
     )
     rows = np.arange(len(arms))
-    names = {"arm": log.arm, "outcome": log.outcome, "propensity": propensity, "available": available or ""}
+    names = played.roles | {"propensity": propensity, "available": available or ""}
     with inputs.located(chunks, rows, **names):
         propensities = checked_propensities(inputs.joined([chunk.numbers(propensity) for chunk in chunks]))
         payoffs = agent.model.arms.table.payoff[agent.model.arms.locate(arms)[0]]
-        rewards = (
-            inputs.joined([chunk.numbers(columns.reward) for chunk in chunks]) if columns.reward else outcomes * payoffs
-        )
+        first = next(iter(outcomes.values()))
+        rewards = _rewards(chunks, columns.reward, columns.empty_reward) if columns.reward else first * payoffs
         offered = available and [
             row for chunk in chunks for row in _offered(chunk, available, agent.arms, strict=bool(columns.available))
         ]
@@ -86,10 +94,10 @@ def evaluate(
     if every > len(rows):
         left_out = output.counted(every - len(rows), "decision")
         output.note(f"Left out {left_out} that the agent has not learned from, or that someone overrode.")
-    if train is not None and time is None and roles.time is None and _is_grouped(outcomes):
+    if train is not None and time is None and roles.time is None and _is_grouped(first if is_lone else rewards):
         raise ValueError(
-            f"the rows are grouped by {log.outcome!r}, and no column of times was found; name one in --time, or pass "
-            "--time none if this is the order of time"
+            f"the rows are grouped by {played.outcome if is_lone else columns.reward!r}, and no column of times was "
+            "found; name one in --time, or pass --time none if this is the order of time"
         )
     earlier, later = (rows[:0], rows) if train is None else _split(times, train, time)
     if train is not None:
@@ -99,12 +107,12 @@ def evaluate(
             output.note("The agent may know these rows, so it starts again from its prior. If not, pass --held-out.")
             agent = Agent(agent.model, agent.planner)
         with output.working("Learning from the earlier rows"), inputs.located(chunks, earlier, **names):
-            agent.update(_taken(contexts, earlier), arms[earlier], outcomes[earlier])
+            agent.update(_taken(contexts, earlier), arms[earlier], _taken(outcomes, earlier))
         by = "in the file's order" if time is None else f"in order of {time!r}"
         output.note("\n".join(fitting.described(agent)))
         output.note(f"Learned from the first {len(earlier):,} rows {by}, and evaluated on the other {len(later):,}.")
     if not columns.reward and not agent.model.arms.has_payoff and agent.model.recipe is None:
-        output.note(f"Valuing {log.outcome!r}. If the model maximises something else, name that column in --reward.")
+        output.note(f"Valuing {played.outcome!r}. If the model maximises something else, name that column in --reward.")
     with output.working("Evaluating"), inputs.located(chunks, later, **names), warnings.catch_warnings():
         warnings.simplefilter("ignore", evaluation.WeakEvidenceWarning)
         logged = [_taken(part, later) for part in (contexts, arms, rewards, propensities)]
@@ -116,6 +124,13 @@ def evaluate(
     figures = result[["value", "lower", "upper", "logged", "gain", "gain_lower", "gain_upper", "ess"]].to_dataframe()
     rounded = {name: [float(f"{figure:.8g}") for figure in column] for name, column in figures.items()}
     return {"estimator": figures.index, **rounded, "supported": [result["supported"].item()] * len(figures)}
+
+
+def _rewards(chunks: Sequence[Chunk], name: str, if_empty: float | None) -> np.ndarray:
+    rewards = inputs.joined([chunk.outcomes([name], required=False)[:, 0] for chunk in chunks])
+    for row in np.flatnonzero(np.isnan(rewards) & (if_empty is None))[:1].tolist():
+        raise BadCell(row, name, "the cell is empty; fill it in, or pass --empty-reward 0 if such a row earned nothing")
+    return np.where(np.isnan(rewards), if_empty or 0, rewards)
 
 
 def _split(times: np.ndarray, share: float, name: str | None) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from bayesbandits.data import cells
 from bayesbandits.data.titles import entry_order
 from bayesbandits.logs import learning
 from bayesbandits.logs.extras import require
-from bayesbandits.logs.reader import Log
+from bayesbandits.logs.reader import Log, columns_by_outcome
 from bayesbandits.models.analysis import limits
 from bayesbandits.planners.protocol import Planner
 
@@ -64,7 +64,7 @@ def opened_log(
     """The log, where the columns `named` have some other role than context."""
     wanted = [
         roles.arm,
-        roles.outcome,
+        *columns_by_outcome(roles.outcome).values(),
         *(roles.context or ()),
         *roles.categorical,
         *named,
@@ -99,15 +99,17 @@ def for_agent(log: Log, agent: Agent) -> Log:
 
 
 def described(agent: Agent, planner: Planner | None = None) -> list[str]:
-    """A line each for the arms, the payoffs, the context and the planner."""
+    """A line each for the arms, the payoffs, several outcomes, the context and the planner."""
     model, live = agent.model, agent.model.arms.live.positions
     levels = [column.levels for column in model.schema.columns] or [None] * model.schema.width
     kinds = ["number" if known is None else output.counted(len(known), "level") for known in levels]
     context = ", ".join(f"{name} ({kind})" for name, kind in zip(states.context_names(agent), kinds, strict=True))
     payoffs = [f"Payoffs: {cells.listed(model.arms.table.payoff[live].tolist())}"] if model.arms.has_payoff else []
+    outcomes = [f"Outcomes: {', '.join(model.outcomes)}"] if len(model.outcomes) > 1 else []
     return [
         f"Arms: {cells.listed(agent.arms)}",
         *payoffs,
+        *outcomes,
         f"Context: {context or 'none'}",
         f"Planner: {planner or agent.planner}",
     ]

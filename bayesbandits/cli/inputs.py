@@ -44,7 +44,7 @@ def joined(pieces: Sequence[TableLike]) -> TableLike:
 
 
 @contextlib.contextmanager
-def located(chunks: Sequence[Chunk], rows: np.ndarray, **names: str) -> Iterator[None]:
+def located(chunks: Sequence[Chunk], rows: np.ndarray, /, **names: str) -> Iterator[None]:
     """Report a bad cell by its place in the file, where `rows` are the positions of the rows that were passed on."""
     try:
         yield

@@ -19,6 +19,8 @@ from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import arviz_plots, fitting, output, posterior
 from bayesbandits.diagnostics import posterior_plots
 from bayesbandits.diagnostics.labelled import element_names
+from bayesbandits.models.analysis import densities
+from bayesbandits.models.model import Model
 
 _MOST_INTERVALS = 30
 _MOST_SITES = 8
@@ -43,7 +45,9 @@ def write(agent: Agent, state: Path, out: Path) -> None:
         parameters = list(zip(*posterior.summary(agent).values(), strict=True))
         checks = zip(*(diagnosis[field].values for field in ("check", "status", "finding", "advice")), strict=True)
         with warnings.catch_warnings(action="ignore"):  # about fonts and the choice of plot, which are not the user's
-            arms, fit, sites = map(list, (_arm_pictures(agent), _fit_pictures(data), _site_pictures(agent, data)))
+            arms, fit, sites = map(
+                list, (_arm_pictures(agent), _fit_pictures(agent, data), _site_pictures(agent, data))
+            )
         pages = jinja2.Environment(loader=jinja2.PackageLoader("bayesbandits.cli", "."), autoescape=True)
         page = pages.get_template("report.html").render(
             name=state.name,
@@ -75,15 +79,20 @@ def _arm_pictures(agent: Agent) -> Iterator[Picture]:
         yield _picture("Each arm's share of the rows.", posterior_plots.pull_shares(agent).figure)
 
 
-def _fit_pictures(data: xr.DataTree) -> Iterator[Picture]:
-    if not hasattr(data, "posterior_predictive"):
+def _fit_pictures(agent: Agent, data: xr.DataTree) -> Iterator[Picture]:
+    if not (isinstance(model := agent.model, Model) and hasattr(data, "posterior_predictive")):
         return
-    if np.isin(data.observed_data["y"], (0, 1)).all():
-        caption = "The rate in the log (the dot), and in copies that the model simulates."
-        yield _picture(caption, arviz_plots.mean_plot(data))
-    else:
-        caption = "The logged outcomes (black) should look like the model's copies of them."
-        yield _picture(caption, arviz_plots.distribution_plot(data))
+    laws = zip(model.outcomes, model.joint.stated.likelihood.laws, strict=True)
+    censored = [name for name, law in laws if densities.censoring(law) is not None]
+    for name in map(str, data.posterior_predictive.data_vars):
+        which = f"{name}: " * (len(data.observed_data.data_vars) > 1)
+        if np.isin(data.observed_data[name], (0, 1)).all():
+            caption = "The rate in the log (the dot), and in copies that the model simulates."
+            yield _picture(which + caption, arviz_plots.mean_plot(data, name))
+        else:
+            caption = "The logged outcomes (black) should look like the model's copies of them"
+            caption += ", except that the copies are not censored." if name in censored else "."
+            yield _picture(which + caption, arviz_plots.distribution_plot(data, name))
 
 
 def _site_pictures(agent: Agent, data: xr.DataTree) -> Iterator[Picture]:

@@ -1,7 +1,8 @@
 """Options that several commands share, in groups."""
 
 import csv
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -9,6 +10,25 @@ def split(values: Sequence[str] | None) -> tuple[str, ...]:
     """The entries of a repeated, comma-separated option. Double quotes protect a comma, as in CSV."""
     rows = csv.reader((value.replace("\n", " ") for value in values or ()), skipinitialspace=True)
     return tuple(entry.strip() for row in rows for entry in row if entry.strip())
+
+
+def is_custom(spec: str | None) -> bool:
+    """Whether a model or planner is named as FILE.py:NAME."""
+    return spec is not None and (".py:" in spec or spec.endswith(".py"))
+
+
+def outcome_columns(values: Sequence[str], model: str | None) -> str | dict[str, str]:
+    """What `--outcome` names: one column, or each outcome's column by its name.
+
+    Only a custom model has several, so for any other a lone value is a column's name, whatever it holds.
+    """
+    if len(values) == 1 and not (is_custom(model) and re.search("[,=]", values[0])):
+        return values[0]
+    entries = [entry.partition("=") for entry in split(values)]
+    columns = {name.strip(): column.strip() or name.strip() for name, _, column in entries}
+    if not entries or len(columns) < len(entries) or "" in columns:
+        raise ValueError(f"--outcome is {', '.join(values)!r}; name each outcome once, as COLUMN or NAME=COLUMN")
+    return columns
 
 
 class Reading(NamedTuple):
@@ -23,7 +43,7 @@ class Roles(NamedTuple):
     """What a log's columns are. A context of None is inferred."""
 
     arm: str
-    outcome: str
+    outcome: str | Mapping[str, str]
     context: tuple[str, ...] | None
     categorical: tuple[str, ...]
     time: str | None = None
@@ -34,7 +54,12 @@ class Roles(NamedTuple):
 
     @classmethod
     def of(
-        cls, arm: str, outcome: str, context: list[str] | None, categorical: list[str] | None, *others: str | None
+        cls,
+        arm: str,
+        outcome: str | Mapping[str, str],
+        context: list[str] | None,
+        categorical: list[str] | None,
+        *others: str | None,
     ) -> Roles:
         """Roles from the options as they were typed."""
         names = None if context is None else () if context == ["none"] else split(context)

@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bayesbandits.agent import saving
 from bayesbandits.agent.agent import Agent
 from bayesbandits.cli import declaring
-from bayesbandits.cli.settings import Declared
+from bayesbandits.cli.settings import Declared, is_custom
+from bayesbandits.data import ledger
 from bayesbandits.data.labels import loosely
 from bayesbandits.data.times import ISO
 from bayesbandits.logs.reader import Log
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import ONE_OUTCOME, BaseModel
 from bayesbandits.planners.protocol import Planner
 
 _KEY = "command_line"
@@ -42,16 +43,19 @@ def opened(path: Path, declared: Declared, may_switch: bool = False) -> Iterator
 
 def built_in_planner(declared: Declared) -> Planner | None:
     """The planner that `--planner` names, unless that is a custom one."""
-    return None if declaring.is_custom(declared.planner) else declaring.planner(declared.planner)
+    return None if is_custom(declared.planner) else declaring.planner(declared.planner)
 
 
 def remember(agent: Agent, declared: Declared, log: Log) -> None:
     """Keep what later commands need: the log's columns, and how to build a custom model again."""
-    notes: dict[str, object] = {"outcome": log.outcome, "context": list(log.context_for(agent.model))}
+    columns = log.outcomes_for(agent.model)
+    outcome = columns if len(agent.model.outcomes) > 1 else next(iter(columns.values()))
+    notes: dict[str, object] = {"outcome": outcome, "context": list(log.context_for(agent.model))}
     notes |= {role: getattr(log, role) for role in (*_ROLES, "time_format")}
-    if declaring.is_custom(declared.model):
+    if is_custom(declared.model):
         notes |= {"model": declared.model, "arms": agent.model.arms.to_data(), "schema": agent.model.schema.to_data()}
-    if declaring.is_custom(declared.planner):
+        notes |= {} if agent.model.outcomes == ONE_OUTCOME else {"sites": list(agent.model.outcomes)}
+    if is_custom(declared.planner):
         notes["planner"] = declared.planner
     agent.notes = agent.notes | {_KEY: notes}
 
@@ -72,9 +76,14 @@ def context_names(agent: Agent) -> tuple[str, ...]:
     return tuple(agent.notes.get(_KEY, {}).get("context") or map(str, agent.model.schema.names))
 
 
-def outcome_name(agent: Agent) -> str:
-    """The column that held the outcomes."""
-    return agent.notes.get(_KEY, {}).get("outcome", "outcome")
+def outcome_columns(agent: Agent, header: Sequence[str]) -> dict[str, str]:
+    """Each outcome's column in a file: named as in the ledger, as in the log that `fit` read, or as in the model."""
+    names, titles, noted = agent.model.outcomes, set(map(loosely, header)), agent.notes.get(_KEY, {}).get("outcome")
+    fitted, columns = noted if isinstance(noted, dict) else {names[0]: noted}, {}
+    for name, own in zip(names, ledger.outcome_columns(names), strict=True):
+        choices = [own, fitted.get(name) or own, name]
+        columns[name] = next((choice for choice in choices if loosely(choice) in titles), choices[1])
+    return columns
 
 
 def _passed_again(path: Path, declared: Declared) -> tuple[BaseModel | None, Planner | None]:
@@ -91,7 +100,7 @@ def _passed_again(path: Path, declared: Declared) -> tuple[BaseModel | None, Pla
             raise ValueError(
                 f"{path} has a custom {option}, and holds no code; pass --{option} {notes[option]!r} again"
             )
-    if declared.model is not None and not declaring.is_custom(declared.model):
+    if declared.model is not None and not is_custom(declared.model):
         raise ValueError(f"the agent in {path} has its own model; pass --model only for a custom one, as FILE.py:NAME")
     model = declaring.stored_model(declared.model, notes if "arms" in notes else None) if declared.model else None
-    return model, declaring.planner(declared.planner) if declaring.is_custom(declared.planner) else None
+    return model, declaring.planner(declared.planner) if is_custom(declared.planner) else None

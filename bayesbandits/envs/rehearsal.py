@@ -15,7 +15,7 @@ from bayesbandits.data import cells
 from bayesbandits.envs import noise
 from bayesbandits.envs.protocol import Env
 from bayesbandits.inference.history import History
-from bayesbandits.models.analysis.replicates import drawn_outcomes
+from bayesbandits.models.analysis.replicates import drawn_outcomes, sample
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key, threefry_key
@@ -80,7 +80,7 @@ def _draw(law: dist.Distribution, key: PRNGKeyArray) -> Array:
         return noise.poisson(key, jnp.asarray(law.rate, float))
     if isinstance(law, dist.BernoulliProbs | dist.BernoulliLogits):
         return noise.bernoulli(key, jnp.asarray(law.probs))
-    return jnp.asarray(law.sample(threefry_key(key)), float)
+    return jnp.asarray(sample(law, threefry_key(key)), float)
 
 
 @in_float64

@@ -45,7 +45,7 @@ def evaluate(
         policy: An agent, which is left as it is, or probabilities shaped (rows, arms), or one row of them for all.
         contexts: Each row's context, or None; or a ledger from `agent.decisions()`, which needs only `rewards`.
         arms: The label of the arm that was played in each row.
-        rewards: What each row earned.
+        rewards: What each row earned, as one number. With several outcomes, compute it from them.
         propensities: The chance that the logging policy had of playing that arm.
         available: The arms on offer: a list of labels for each row, or a mask shaped (rows, arms).
         labels: The labels of the probabilities' columns. By default a frame's column names, or 0, 1, 2 and so on.

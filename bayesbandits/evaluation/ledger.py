@@ -15,7 +15,7 @@ from bayesbandits.data import BadCell, Schema, TableLike, cells
 from bayesbandits.data.labels import NOWHERE, Lookup
 from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, is_ledger, ledger_contexts
 from bayesbandits.data.records import Label
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import ONE_OUTCOME, BaseModel
 
 
 class Closed(NamedTuple):
@@ -34,7 +34,8 @@ def closed_rows(ledger: TableLike, rewards: TableLike, given: dict[str, TableLik
         raise ValueError("arms and propensities are missing; pass them, or pass `agent.decisions()` as the log")
     ledger = cells.as_pandas(cells.as_frame(ledger))  # type: ignore[arg-type]
     if np.shape(rewards) != (len(ledger),):
-        raise ValueError('pass what each row of the ledger earned, such as rewards=ledger["outcome"]')
+        example = 'ledger["outcome"]' if "outcome" in ledger else 'ledger["value"].fillna(0), as one number a row'
+        raise ValueError(f"pass what each row of the ledger earned, such as rewards={example}")
     kept = ledger["status"].isin(CLOSED).to_numpy()
     schema, labels = (None, ()) if model is None else (model.schema, model.arms.live.labels)
     if (
@@ -62,7 +63,9 @@ def closed_rows(ledger: TableLike, rewards: TableLike, given: dict[str, TableLik
             else [cell for cell, keep in zip(column, kept, strict=True) if keep]
         )
 
-    contexts: object = ledger_contexts(ledger[kept], schema)
+    contexts: object = ledger_contexts(ledger[kept], schema, ONE_OUTCOME if model is None else model.outcomes)
+    if schema is None and "outcome" not in ledger:
+        contexts = None  # Nothing tells several outcomes from the context, and a reward model must not see them.
     if ARM_CONTEXTS in ledger:
         if schema is None:
             contexts = None  # The played arm's context gives that arm away, which would bias the reward model.

@@ -11,6 +11,7 @@ from bayesbandits.data.arms import Arms
 from bayesbandits.data.cells import ColumnName
 from bayesbandits.data.keyed import columns_in_arm_order, in_arm_order, keys_of, marked_labels, mask_in_arm_order
 from bayesbandits.data.labels import NOWHERE, listed_in
+from bayesbandits.data.outcomes import names_in
 from bayesbandits.data.records import Label
 from bayesbandits.evaluation.ledger import EncodedContexts
 from bayesbandits.inference.history import History
@@ -57,6 +58,11 @@ def logged(
     retired: list[Label],
 ) -> Logged:
     """Check everything cheap first, and only then ask an agent for its probabilities. It plays no `retired` arm."""
+    if len(columns := names_in(rewards) or ()) > 1:
+        raise ValueError(
+            f"rewards has the columns {cells.listed(columns)}, and a model does not say what a row's outcomes earned; "
+            "pass one number for each row, computed from them"
+        )
     reward, propensity = _numbers(rewards, "reward"), checked_propensities(propensities)
     count = len(cells.as_column(arms, "arms"))
     if not count == len(reward) == len(propensity) or not count:
@@ -221,8 +227,10 @@ def _was_learned(agent: Chooser, known: Arms, encoded: np.ndarray, arm: np.ndarr
     places = {label: place for place, label in enumerate(labels)}
     position = np.array([places.get(label, -1) for label in known.labels])[arm]
     held = np.where(agent.model.arms.live.mask[learned.arm], learned.arm, -1)
-    here = _keys(np.column_stack([played, position, reward != 0]))
-    there = _keys(np.column_stack([learned.context, held, learned.outcome != 0]))
+    # How a reward follows from several outcomes is not known, so then the contexts and arms alone are compared.
+    is_lone = len(agent.model.outcomes) == 1
+    here = _keys(np.column_stack([played, position, (reward != 0) & is_lone]))
+    there = _keys(np.column_stack([learned.context, held, (learned.outcome != 0) & is_lone]))
     length = min(_RUN, len(here), len(there))
     for ends, whole in ((here, there), (there, here)):
         for run in (ends[:length], ends[len(ends) - length :]):

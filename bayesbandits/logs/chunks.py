@@ -61,7 +61,7 @@ class Chunk:
         return f"{self.source}, " + (f"line {self.lines[row]} (data row {number})" if self.lines else f"row {number}")
 
     @contextlib.contextmanager
-    def located(self, **names: str) -> Iterator[None]:
+    def located(self, /, **names: str) -> Iterator[None]:
         """Report a bad cell by its place in the source. `names` maps roles, such as `arm`, to their columns."""
         try:
             yield
@@ -75,6 +75,14 @@ class Chunk:
             numbers = self.spelling_of(name).numbers(self.columns[name], name)
             self._require_filled(name, np.isnan(numbers))
         return numbers
+
+    def outcomes(self, names: Sequence[str], required: bool) -> np.ndarray:
+        """Columns of outcomes, shaped (rows, outcomes). Unless they are `required`, an empty cell is an absent one."""
+        if required:
+            return np.column_stack([self.numbers(name) for name in names])
+        fix = "correct it, or leave it empty if that outcome is absent"
+        with self.located():
+            return np.column_stack([self.spelling_of(name).numbers(self.columns[name], name, fix) for name in names])
 
     def quantities(self, name: str) -> np.ndarray:
         """A context column of numbers, which may have empty cells."""

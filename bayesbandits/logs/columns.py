@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ import scipy
 
 from bayesbandits.agent.inputs import with_counts
 from bayesbandits.agent.updating import Dating
-from bayesbandits.data import BadCell
+from bayesbandits.data import BadCell, TableLike
 from bayesbandits.data.records import Rows
 from bayesbandits.data.times import ISO
 from bayesbandits.logs.chunks import BadLog, Chunk
@@ -32,7 +32,7 @@ class Columns:
     """The column in each role. Those that a log lacks are None."""
 
     arm: str
-    outcome: str
+    outcomes: Mapping[str, str]  # by the model's name for each
     context: tuple[str, ...]
     time: str | None = None
     time_format: str = ISO
@@ -45,21 +45,35 @@ class Columns:
     @property
     def names(self) -> list[str]:
         """All those columns."""
-        return [self.arm, self.outcome, *self.context, *filter(None, [self.time, self.id, self.trials, self.weight])]
+        further = filter(None, [self.time, self.id, self.trials, self.weight])
+        return [self.arm, *self.outcomes.values(), *self.context, *further]
 
-    def cells(self, chunk: Chunk, model: BaseModel) -> tuple[dict | np.ndarray | None, np.ndarray, np.ndarray]:
+    @property
+    def outcome(self) -> str:
+        """The column of the first outcome."""
+        return next(iter(self.outcomes.values()))
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The column behind each name that a `BadCell` may have."""
+        return {"arm": self.arm, "outcome": self.outcome, "times": self.time or "", **self.outcomes}
+
+    def cells(self, chunk: Chunk, model: BaseModel) -> tuple[dict | np.ndarray | None, np.ndarray, dict]:
         """A chunk's contexts, arms and outcomes, as `Agent.update` takes them."""
         as_numbers = model.any_number and model.arms.numeric
         arms = chunk.numbers(self.arm) if as_numbers else chunk.labels(self.arm, model.arms.live.labels)
-        return chunk.contexts(model.schema, self.context), arms, chunk.numbers(self.outcome)
+        contexts = chunk.contexts(model.schema, self.context)
+        outcomes = chunk.outcomes(list(self.outcomes.values()), required=len(model.outcomes) == 1)
+        return contexts, arms, dict(zip(self.outcomes, outcomes.T, strict=True))
 
     def block(self, chunk: Chunk, model: BaseModel, dating: Dating, unseen: Filter | None = None) -> Block:
         """A chunk's rows, checked, encoded and dated. If they have ids, only those that `unseen` lets through."""
-        with chunk.located(arm=self.arm, outcome=self.outcome, times=self.time or ""):
+        with chunk.located(**self.roles):
+            outcomes: TableLike
             contexts, arms, outcomes = self.cells(chunk, model)
             if self.trials is not None:
-                trials = chunk.numbers(self.trials)
-                totals, outcomes = outcomes, self._checked_least(outcomes, trials, model)
+                totals, trials = next(iter(outcomes.values())), chunk.numbers(self.trials)
+                outcomes = self._checked_least(totals, trials, model)
             rows = model.rows(contexts, arms, outcomes)
             if self.time is not None:
                 with contextlib.nullcontext() if self.needs_times else contextlib.suppress(BadLog):
@@ -79,6 +93,11 @@ class Columns:
     def _checked_least(self, totals: np.ndarray, trials: np.ndarray, model: BaseModel) -> np.ndarray:
         """Check aggregated rows, and return an outcome that one trial of each could have had."""
         assert self.trials is not None
+        if len(model.outcomes) > 1:
+            raise ValueError(
+                "--trials needs a model with one outcome, since totals do not say which outcomes came together; pass "
+                "the single rows, or name in --weight how often each row occurred"
+            )
         typical, value = model.schema.typical, model.arms.table.value.item(0)
         possible = [model.outcome_problem(typical, 0, value, outcome) is None for outcome in (0, 0.5, 1, 2)]
         is_binary = possible == [True, False, True, False]

@@ -81,7 +81,7 @@ def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
     with Console(stderr=True, quiet=not progress).status("Reading the log") as status, access_of(agent) as state:
         columns = log.columns(state.learner.model, state.forgets, state.forgets_by_clock)
         intake, whole = Intake(state), log.source
-        source, files, known, rewritten = without_known(whole, [log.arm, log.outcome], state.files, again)
+        source, files, known, rewritten = without_known(whole, [log.arm, *log.outcomes.values()], state.files, again)
         reader = _Reader(source, state.learner.model, columns, intake, status.update)
         # Ids are compared in one place, so their rows are read here.
         client = log.client if columns.id is None else None

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +13,8 @@ import pandas as pd
 from bayesbandits.data import Schema, cells
 from bayesbandits.data.cells import TableLike
 from bayesbandits.data.labels import loosely
-from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, has_ledger_columns
+from bayesbandits.data.ledger import ARM_CONTEXTS, CHOSEN, CLOSED, has_ledger_columns, outcome_columns
+from bayesbandits.data.outcomes import checked_names
 from bayesbandits.data.records import Label
 from bayesbandits.data.times import ISO
 from bayesbandits.data.titles import entry_order
@@ -35,7 +36,7 @@ _OTHER_TIME = re.compile(r"birth|\bdob\b|sign.?up|regist|join|since|expir|releas
 def read_log(
     source: TableLike,
     arm: str,
-    outcome: str,
+    outcome: str | Sequence[str] | Mapping[str, str],
     context: Sequence[str] | None = None,
     *,
     categorical: Sequence[str] = (),
@@ -54,7 +55,8 @@ def read_log(
     Args:
         source: A CSV or Parquet file, a folder or glob pattern of them, a list of those, or a pandas or Dask frame.
         arm: The column of arms that were played.
-        outcome: The column of their outcomes.
+        outcome: The column of their outcomes. For a model's several outcomes, a list of columns that have their names,
+            or a mapping from each name to its column; an empty cell is then an absent outcome.
         context: The context's columns. By default all the others, less ids, times and propensities.
         categorical: Columns whose numbers are names, such as a store's number.
         time: The column of the decisions' times, or `"none"`. By default it is found by its name or its cells.
@@ -77,7 +79,14 @@ def read_log(
         ['a', 'b']
     """
     context, categorical = None if context is None else _names(context), _names(categorical)
-    wanted = [arm, outcome, *(context or ()), *categorical, *filter(None, [id, trials, weight])]
+    outcome = outcome if isinstance(outcome, str) else _named_columns(outcome)
+    wanted = [
+        arm,
+        *columns_by_outcome(outcome).values(),
+        *(context or ()),
+        *categorical,
+        *filter(None, [id, trials, weight]),
+    ]
     opened = Source.of(source, wanted, encoding, Spelling(decimal, _names(missing)))
     return Log(opened, arm, outcome, context, categorical, client, (), time, time_format, id, trials, weight)
 
@@ -88,7 +97,7 @@ class Log:
 
     source: Source
     arm: str
-    outcome: str
+    outcome: str | Mapping[str, str]  # one column, or a column for each outcome's name
     context_names: tuple[str, ...] | None = None
     categorical: tuple[str, ...] = ()
     client: Client | None = None
@@ -101,21 +110,29 @@ class Log:
     weight: str | None = None
 
     def __post_init__(self) -> None:
-        roles = [self.arm, self.outcome, *(self.context_names or ())]
+        own = [self.arm, *self.outcomes.values()]
+        roles = [*own, *(self.context_names or ())]
         if len(self._titles(roles)) < len(roles):
             raise ValueError(f"the arm, outcome and context are {cells.listed(roles)}; name each column only once")
         if self.trials and self.weight:
             raise ValueError("--trials and --weight both say how often a row counts; pass one of them")
-        if len(self._titles([self.arm, self.outcome, *self._further])) < 2 + len(self._further):
-            raise ValueError(
-                f"{cells.listed([self.arm, self.outcome, *self._further])} need a column each; name others"
-            )
+        if len(self._titles([*own, *self._further])) < len(own) + len(self._further):
+            raise ValueError(f"{cells.listed([*own, *self._further])} need a column each; name others")
         if self.is_ledger and self.source.through is None:
-            closed = functools.partial(ClosedDecisions, outcome=self.outcome)
+            closed = functools.partial(ClosedDecisions, outcomes=tuple(own[1:]))
             object.__setattr__(self, "source", dataclasses.replace(self.source, through=closed))
 
     def __repr__(self) -> str:
         return f"Log({self.source.name!r}, arm={self.arm!r}, outcome={self.outcome!r})"
+
+    @property
+    def outcomes(self) -> dict[str, str]:
+        """The column of each outcome, by its name. A ledger gives a prefix to one that is named like its own."""
+        columns = columns_by_outcome(self.outcome)
+        if len(columns) == 1 or not self.is_ledger:
+            return columns
+        titles = zip(columns.items(), outcome_columns(list(columns.values())), strict=True)
+        return {name: title if title in self.source.header else column for (name, column), title in titles}
 
     @property
     def count(self) -> int:
@@ -155,13 +172,14 @@ class Log:
 
     def table(self) -> pd.DataFrame:
         """The arm, outcome and context of every row, in memory."""
-        arms = self.arms
+        arms, titles = self.arms, list(self.outcomes.values())
         frames = [
             pd.DataFrame(
-                {self.arm: chunk.labels(self.arm, arms), self.outcome: chunk.numbers(self.outcome)}
+                {self.arm: chunk.labels(self.arm, arms)}
+                | dict(zip(titles, chunk.outcomes(titles, required=len(titles) == 1).T, strict=True))
                 | (chunk.contexts(self.context, self.context.names) or {})
             )
-            for chunk in self.source.chunks([self.arm, self.outcome, *self.context.names])
+            for chunk in self.source.chunks([self.arm, *titles, *self.context.names])
         ]
         table = pd.concat(frames, ignore_index=True).infer_objects()
         # Or a model built from this table would take them for quantities.
@@ -179,9 +197,25 @@ class Log:
             time = self.time_column(by_cells=forgets)
         time = None if self.time is None and time in context else time
         id = self.id or ("id" if self.is_ledger else None)
-        return Columns(
-            self.arm, self.outcome, context, time, self.time_format, needs_times, id, self.trials, self.weight
-        )
+        outcomes = self.outcomes_for(model)
+        return Columns(self.arm, outcomes, context, time, self.time_format, needs_times, id, self.trials, self.weight)
+
+    def outcomes_for(self, model: BaseModel) -> dict[str, str]:
+        """The column of each of this model's outcomes that the log has. Several are matched by name, never by order."""
+        given, wanted = self.outcomes, model.outcomes
+        if len(given) == len(wanted) == 1:
+            return {wanted[0]: next(iter(given.values()))}
+        spelled = {loosely(name): name for name in wanted}
+        found = {name if name in wanted else spelled.get(loosely(name)): column for name, column in given.items()}
+        # An outcome may go unnamed only if the log has no column for it.
+        titles = set(map(loosely, self.source.header))
+        if None in found or len(found) < len(given) or any(loosely(name) in titles for name in set(wanted) - {*found}):
+            fix = "name one column" if len(wanted) == 1 else "name them all, as NAME=COLUMN or a mapping if they differ"
+            raise ValueError(
+                f"the model has the outcomes {cells.listed(wanted)}, but the log's are {cells.listed(list(given))}; "
+                + fix
+            )
+        return {name: found[name] for name in wanted if name in found}
 
     def time_column(self, by_cells: bool = True) -> str | None:
         """The column that was named for the times, or else the one that holds some, by its name or its first cells."""
@@ -196,7 +230,7 @@ class Log:
             texts = [] if first is None else [tidy(cell) for cell in first.columns[title][:_SAMPLE].tolist()]
             return role_by_name(title) == "a time" or 2 * sum(map(is_time, texts)) > len(texts)
 
-        own = self._titles([self.arm, self.outcome])
+        own = self._titles([self.arm, *self.outcomes.values()])
         found = [title for title in titles if title not in own and holds_times(title) and not _OTHER_TIME.search(title)]
         if len(found) > 1:
             raise BadLog(
@@ -246,7 +280,7 @@ class Log:
 
     @functools.cached_property
     def _others(self) -> list[str]:
-        taken = self._titles([self.arm, self.outcome, *self.reserved, *self._further])
+        taken = self._titles([self.arm, *self.outcomes.values(), *self.reserved, *self._further])
         return [title for title in self.source.header if title and title not in taken]
 
     @functools.cached_property
@@ -257,7 +291,8 @@ class Log:
 
     @functools.cached_property
     def _survey(self) -> Survey:
-        summarise = functools.partial(Survey.of, arm=self.arm, outcome=self.outcome, others=self._candidates)
+        outcomes = list(self.outcomes.values())
+        summarise = functools.partial(Survey.of, arm=self.arm, outcomes=outcomes, others=self._candidates)
         survey = self.source.total(summarise, self.client)
         if not survey.count:
             raise BadLog(f"{self.source.name} has a header but no rows; pass a log with some")
@@ -269,7 +304,7 @@ class ClosedDecisions:
     """A ledger without its open decisions, unless the user has filled their outcomes in."""
 
     part: Part
-    outcome: str
+    outcomes: tuple[str, ...]
     # With this column named, decisions that were overridden are left out too, since they have none.
     propensity: str | None = None
 
@@ -277,13 +312,24 @@ class ClosedDecisions:
         return self.part.header()
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        for chunk in self.part.chunks([*names, "status", self.outcome, *filter(None, [self.propensity])]):
-            status, is_own = chunk.texts("status"), loosely(self.outcome) == "outcome"
-            kept = np.isin(status, CLOSED) | ((chunk.texts(self.outcome) != "") & ~(is_own & (status == "held")))
+        for chunk in self.part.chunks([*names, "status", *self.outcomes, *filter(None, [self.propensity])]):
+            status, is_own = chunk.texts("status"), len(self.outcomes) > 1 or loosely(self.outcomes[0]) == "outcome"
+            is_filled = np.any([chunk.texts(name) != "" for name in self.outcomes], 0)
+            kept = np.isin(status, CLOSED) | (is_filled & ~(is_own & (status == "held")))
             if self.propensity is not None and CHOSEN in self.header():
                 kept &= chunk.texts(self.propensity) != ""
             if kept.any():
                 yield chunk.only(kept)
+
+
+def columns_by_outcome(outcome: str | Mapping[str, str]) -> dict[str, str]:
+    """The column of each outcome, by its name. A lone column is its own name."""
+    return {outcome: outcome} if isinstance(outcome, str) else dict(outcome)
+
+
+def _named_columns(given: Sequence[str] | Mapping[str, str]) -> dict[str, str]:
+    names = checked_names(list(given) if isinstance(given, Mapping | pd.Index) else given)
+    return {name: str(given[name]) if isinstance(given, Mapping) else name for name in names}
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:

@@ -200,13 +200,13 @@ class Survey:
     summary_row: str = ""
 
     @classmethod
-    def of(cls, part: Part, arm: str, outcome: str, others: Sequence[str]) -> Survey:
+    def of(cls, part: Part, arm: str, outcomes: Sequence[str], others: Sequence[str]) -> Survey:
         """Survey one part. The arm and outcome of every row are checked first, as their faults explain the others."""
         limits = dict.fromkeys(others, MAX_LEVELS) | {arm: MAX_ARMS}
         total = cls(0, {name: Tally(most) for name, most in limits.items()})
         summaries = SummaryRows()
-        for chunk in part.chunks([*limits, outcome]):
-            summaries.add(chunk, arm, chunk.numbers(outcome))
+        for chunk in part.chunks([*limits, *outcomes]):
+            summaries.add(chunk, arm, np.nansum(chunk.outcomes(outcomes, required=len(outcomes) == 1), 1))
             tallies = {name: Tally.of(chunk, name, most) for name, most in limits.items()}
             if tallies[arm].empty:
                 chunk.labels(arm, ())

@@ -23,11 +23,11 @@ class Drawn(NamedTuple):
 
 
 def sample(law: dist.Distribution, key: PRNGKeyArray) -> Array:
-    """NumPyro's own draw."""
-    return law.sample(key)
+    """NumPyro's own draw; for a flat distribution, which has none, a possible value."""
+    return densities.Range.of(law).inside() if densities.is_flat(law) else law.sample(key)
 
 
-def drawn_outcomes(joint: Joint, values: Values, play: Play, key: PRNGKeyArray, sampler: Sampler = sample) -> Drawn:
+def drawn_outcomes(joint: Joint, values: Values, play: Play, key: PRNGKeyArray, sampler: Sampler) -> Drawn:
     """Draw the outcomes at these values of the latent sites. Factors are not taken into account.
 
     NumPyro draws a censored outcome from its base distribution. So that the row agrees with itself, a flag that the
@@ -40,8 +40,7 @@ def drawn_outcomes(joint: Joint, values: Values, play: Play, key: PRNGKeyArray, 
             for flag in filter(lambda flag: is_bare_flag(joint, flag), joint.read_outcomes(censoring.censored)):
                 is_censored = joint.at(censoring.censored, values, play._replace(outcomes=outcomes)).reshape(())
                 outcomes = outcomes.at[flag].set(jnp.where(is_censored, 1 - outcomes[flag], outcomes[flag]))
-        given = joint.at(law, values, play._replace(outcomes=outcomes))
-        drawn = densities.Range.of(given).inside() if densities.is_flat(law) else sampler(given, own_key)
+        drawn = sampler(joint.at(law, values, play._replace(outcomes=outcomes)), own_key)
         outcomes = outcomes.at[at].set(jnp.asarray(drawn, float).reshape(()))
     scales = joint.at(stated.scales, values, play._replace(outcomes=outcomes))
     masked = [scale is not None and at not in joint.unscored and scale == 0 for at, scale in enumerate(scales)]
