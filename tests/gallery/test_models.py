@@ -14,6 +14,9 @@ TRUTHS = {
     "dose_response": (None, [50], 1 + 50 / 7 - 2),
     "zero_inflated_revenue": (None, ["bulk deal"], 7 * 0.25 * 5),
     "smooth_prices": (None, [18, 17, 19], 18 * (3 + 17 / (1 + np.exp(-2)))),
+    "purchase_value": (None, ["bundle"], 0.3 * 60 * np.exp(0.4**2 / 2)),
+    "censored_demand": (None, [50], 5 * (50 - 10 / np.sqrt(2 * np.pi)) - 2.5 * 50),
+    "user_factors": ({"user": "user 0"}, ["thriller"], 3 + 1.5),
 }
 
 
