@@ -1,5 +1,6 @@
 """An agent's state as a snapshot, and an agent from a snapshot and the events after it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.records import Label
+from bayesbandits.inference.protocol import Inference
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64, named_leaves, with_named_leaves
 from bayesbandits.planners.protocol import Planner
@@ -101,7 +103,7 @@ def snapshot_of(state: AgentState) -> events.Snapshot:
         arms={"known": arms.known.to_data(), "retired": arms.retired, "original": arms.original},
         learner={
             "arms": learner.model.arms.to_data(),
-            "belief": named_leaves(belief),
+            "belief": belief.inference.to_arrays(belief),
             "history": learner.history.to_arrays(),
             "aged_to": learner.aged_to,
             "learned": learner.learned,
@@ -183,18 +185,24 @@ def _learner(
     arms = Arms.from_data(stored["arms"])
     model = base if arms == base.arms else base.with_arms(arms)
 
-    def filled(template: PyTree, name: str, owner: str) -> PyTree:
-        shapes, arrays = {path: leaf.shape for path, leaf in named_leaves(template).items()}, stored[name]
+    def filled(template: PyTree, name: str, owner: str, stored_as: Inference | None = None) -> PyTree:
+        arrays, found = stored[name], None
+        with contextlib.suppress(KeyError):
+            found = stored_as.from_arrays(template, arrays) if stored_as else with_named_leaves(template, arrays)
         # A plan's structure is stored without its shapes, and a migration leaves arrays under their old names too.
-        fits = all(path in arrays and (name == "plan" or arrays[path].shape == shapes[path]) for path in shapes)
-        if not fits or (len(arrays) > len(shapes) and not is_migrated):
+        if (
+            found is None
+            or (name != "plan" and not _fits(found, template))
+            or (len(arrays) > len(named_leaves(found)) and not is_migrated)
+        ):
             raise identity.ChangedModel(
                 f"the stored arrays do not fit this {owner}: it has changed, or another version of bayesbandits kept "
                 "them in another form; pass replay=True to learn the stored rows again"
             )
-        return jax.device_put(with_named_leaves(template, arrays))
+        return jax.device_put(found)
 
-    belief = filled(model.prior(), "belief", "model")
+    prior = model.prior()
+    belief = filled(prior, "belief", "model", prior.inference)
 
     def solved(planner: Planner) -> tuple[PyTree, PyTree]:
         try:
@@ -208,6 +216,12 @@ def _learner(
     learner.attach(identity.stored_planner(stored["planner"], planner), belief, solved)
     learner.learned = stored["learned"]
     return learner
+
+
+def _fits(found: PyTree, template: PyTree) -> bool:
+    """Whether the arrays that both trees name have the same shapes. A belief may have changed its method."""
+    shapes = {path: leaf.shape for path, leaf in named_leaves(template).items()}
+    return all(shapes.get(path, leaf.shape) == leaf.shape for path, leaf in named_leaves(found).items())
 
 
 def _structure(plan: PyTree, belief: Belief) -> Plain:

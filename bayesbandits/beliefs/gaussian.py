@@ -30,6 +30,18 @@ class Params(NamedTuple):
         """These plus `share` times the others."""
         return Params(self.shared + share * other.shared, self.own + share * other.own)
 
+    def times(self, other: Params) -> Params:
+        """The product, entry by entry."""
+        return Params(self.shared * other.shared, self.own * other.own)
+
+    def over(self, other: Params) -> Params:
+        """The quotient, entry by entry."""
+        return Params(self.shared / other.shared, self.own / other.own)
+
+    def flat(self) -> Float[Array, " parameters"]:
+        """All values in one vector."""
+        return jnp.append(self.shared, self.own)
+
     def dot(self, other: Params) -> Scalar:
         """The inner product."""
         return jnp.sum(self.shared * other.shared) + jnp.sum(self.own * other.own)
@@ -109,6 +121,13 @@ class Quadratic:
     def __mul__(self, factor: Array | float) -> Quadratic:
         with jax.enable_x64(True):
             return Quadratic(self.centre, *jax.tree.map(lambda term: factor * term, self._terms))
+
+    def of_scaled(self, scales: Params) -> Quadratic:
+        """The function x ↦ f(scales · x), entry by entry."""
+        shared, own = scales.shared, scales.own[..., None]
+        factors = Precision(shared[:, None] * shared, own * shared, own * own.mT)
+        precision = jax.tree.map(jnp.multiply, self.precision, factors)
+        return Quadratic(self.centre.over(scales), self.value, self.gradient.times(scales), precision, self.weight)
 
     def maximised_over(self, arms: Bool[Array, " arms"]) -> Quadratic:
         """The profile function: maximised over these arms' own parameters, for each value of the shared ones."""
@@ -241,6 +260,10 @@ class Gaussian(NamedTuple):
     def sample(self, key: PRNGKeyArray, scale: Array | float = 1.0) -> tuple[Params, Scalar]:
         """A draw with its spread multiplied by `scale`, and its log density at a scale of one, up to a constant."""
         noise = jax.random.normal(key, (self.shared.size + self.blocks.offset.size,))
-        shared = self.shared + scale * times(self.root, noise[: self.shared.size])
-        own = scale * times(self.blocks.root, noise[self.shared.size :].reshape(self.blocks.offset.shape))
-        return Params(shared, self.blocks.offset + times(self.blocks.slope, shared) + own), -jnp.sum(noise**2) / 2
+        return self.at(scale * noise), -jnp.sum(noise**2) / 2
+
+    def at(self, noise: Float[Array, " parameters"]) -> Params:
+        """The draw that this standard normal noise gives."""
+        shared = self.shared + times(self.root, noise[: self.shared.size])
+        own = times(self.blocks.root, noise[self.shared.size :].reshape(self.blocks.offset.shape))
+        return Params(shared, self.blocks.offset + times(self.blocks.slope, shared) + own)

@@ -67,13 +67,7 @@ class NormalBelief(Parametric):
         return self._per_arm(context, self._score)
 
     def rewards(self, context: Context, scores: PerArm) -> PerArm:
-        if not self.exact_scores:
-            return scores
-
-        def one(play: Play, score: Array) -> Scalar:
-            return self.structure.reward(self.hyper, jnp.full(self.structure.indices, score), play)
-
-        return over_arms(one, self.arms, context, jnp.asarray(scores, float))
+        return self.rewards_at_index(self.hyper, context, scores) if self.exact_scores else scores
 
     def best_rewards(self, context: Context, scores: PerArm, reach: PerArm) -> PerArm:
         if self.structure.monotone or not self.exact_scores:
@@ -119,13 +113,7 @@ class NormalBelief(Parametric):
         return jax.vmap(lambda node: self.replace(gaussian=after(node)))(jnp.asarray(nodes)), jnp.asarray(weights)
 
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
-        if self.structure.indices > 1 or self.structure.signals is not None:
-            return super().log_likelihood(context, scores, outcome)
-
-        def one(play: Play, score: Array) -> Scalar:
-            return self.structure.outcome(self.hyper, score[None], play).log_prob(outcome).reshape(())
-
-        return over_arms(one, self.arms, context, jnp.asarray(scores, float))
+        return self.log_likelihood_at_index(self.hyper, context, scores, outcome)
 
     @property
     def exact_scores(self) -> bool:
@@ -134,7 +122,7 @@ class NormalBelief(Parametric):
     @jax.jit
     def predict(self, context: Context) -> tuple[Moments, Moments]:
         def one(play: Play, marginal: Marginal) -> tuple[Moments, Moments]:
-            nodes, weights = _rule(self.structure.indices, fine=True)
+            nodes, weights = quadrature(self.structure.indices, fine=True)
             moves = times(root_and_inverse(marginal.covariance)[0], nodes)
             noise = jax.vmap(lambda move: self.outcome_moments(play, marginal.mean + move)[1])(moves) @ weights
             signal = self._near(
@@ -174,7 +162,7 @@ class NormalBelief(Parametric):
         count, form = max(self.structure.reward_indices, 1), self.structure.reward_form
         reward, covariance = self._reward_near(play, marginal), marginal.covariance[:count, :count]
         if form == Form.OTHER or (form == Form.EXPONENTIAL and count > 1):
-            nodes, weights = _rule(count, fine)
+            nodes, weights = quadrature(count, fine)
             return _weighted(jax.vmap(reward)(times(root_and_inverse(covariance)[0], nodes)), weights)
         centre, slope = jax.value_and_grad(reward)(jnp.zeros(count))
         if form <= Form.AFFINE:
@@ -222,7 +210,7 @@ class NormalBelief(Parametric):
         else:
             # The reward's regression on the indices. What that leaves unexplained counts as the arm's own.
             root, inverse = root_and_inverse(marginal.covariance[:count, :count])
-            nodes, weights = _rule(count, fine=False)
+            nodes, weights = quadrature(count, fine=False)
             rewards = jax.vmap(self._reward_near(play, marginal))(times(root, nodes))
             (mean, sd), loading = _weighted(rewards, weights), jnp.sum(nodes.T * weights * rewards, -1)
             slope = jnp.pad(transposed_times(inverse, loading), (0, signal.size - count))
@@ -248,7 +236,7 @@ def _weighted(values: Array, weights: np.ndarray) -> Moments:
 
 
 @functools.cache
-def _rule(dimensions: int, fine: bool) -> Rule:
+def quadrature(dimensions: int, fine: bool) -> Rule:
     """Nodes and weights for an expectation under a standard normal: few for a round, or `fine` for a report."""
     if dimensions == 1 and not fine:
         nodes, weights = normal_quadrature(12)

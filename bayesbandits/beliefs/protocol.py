@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.numerics import in_float64, pytree, static, wrap_in_float64
@@ -153,6 +153,10 @@ class Belief(abc.ABC):
         """A joint normal whose draws put the arms in the same order as `draw` does, where there is one."""
         return None
 
+    def chances_of_best(self, context: Context, available: Bool[Array, " arms"], scale: float = 1.0) -> PerArm | None:
+        """The exact chance that each available arm is the best in `draw`, where that is cheap."""
+        return None
+
     def spread_bounds(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
         """A callable pytree that gives two cheaper beliefs, with less and more spread than this, to prune batches."""
         return None
@@ -161,6 +165,11 @@ class Belief(abc.ABC):
     def exact_scores(self) -> bool:
         """Whether `draw` is exactly `rewards` applied to a draw from `scores`."""
         return False
+
+    @property
+    def values_per_arm(self) -> int:
+        """How many numbers for each arm the methods above hold at once, which limits the size of a batch."""
+        return 1
 
     @property
     def exploration(self) -> tuple[float, float]:

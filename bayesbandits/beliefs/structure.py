@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,12 @@ from jaxtyping import Array, Float, PyTree
 from numpyro.distributions import Distribution
 
 from bayesbandits.beliefs.gaussian import Params, Scalar
-from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.numerics import pytree, static
+
+if TYPE_CHECKING:
+    from bayesbandits.beliefs.particles import Unconstrained
 
 Hyper = Float[Array, " hypers"]
 Indices = Float[Array, " indices"]
@@ -47,10 +50,11 @@ class Play(NamedTuple):
         return cls(context, position, ArmTable._make(arm))
 
 
-class BetaPrior(NamedTuple):
-    """Each arm's success rate ~ Beta(*shapes[arm])."""
+class RatePrior(NamedTuple):
+    """Each arm's rate ~ Beta(*shapes[arm]), or Gamma(*shapes[arm]) if it is a rate of events."""
 
     shapes: Float[np.ndarray, "arms 2"]
+    of_events: bool
     single_trials: bool  # whether a pull is one Bernoulli trial
 
 
@@ -110,7 +114,7 @@ class Structure:
     weight: Callable[[Play], Scalar] | None
 
     # What a conjugate method needs to know of the prior, beyond its log density.
-    conjugate: BetaPrior | NoisePrior | None
+    conjugate: RatePrior | NoisePrior | None
     reward_form: Form
     # Whether the reward is one increasing function of the first index, for all arms.
     ranked_by_index: bool
@@ -122,8 +126,14 @@ class Structure:
     rescaling: bool
     # Whether the posterior is likely to have more than one mode.
     multimodal: bool
+    # Whether the likelihood is a GLM's, in the one index.
+    is_glm: bool
+    # The same model on one vector, which is analysed when it is first asked for.
+    unconstrained: Callable[[], Unconstrained]
     # A function and its arguments that give this structure in another process, where programs cannot be sent.
     recipe: tuple[Callable[..., Structure], tuple[object, ...]]
+    # With `rescaling`: the factor on each parameter, if that is all that the hyperparameters do to the indices.
+    scaling: Callable[[Hyper], Params] | None = None
 
     def __reduce__(self) -> tuple[Callable[..., Structure], tuple[object, ...]]:
         return self.recipe
@@ -135,6 +145,17 @@ class Structure:
         if self.indices == 1:
             return Design(offset, *(part[None] for part in transposed(np.ones(1))))
         return Design(offset, *jax.vmap(transposed)(np.eye(self.indices)))
+
+    def scales(self, hyper: Hyper) -> Params:
+        """What the parameters are multiplied by to give *centred* ones, whose meaning no hyperparameter changes."""
+        ones = Params(jnp.ones(len(self.shared_names)), jnp.ones((1, self.own)))
+        return ones if self.scaling is None else self.scaling(hyper)
+
+    def with_hyper(self, hyper: Hyper, params: Params, other: Hyper) -> tuple[Hyper, Params]:
+        """Other hyperparameters, with the parameters that give the same indices; these, if there are none such."""
+        if self.rescaling and self.scaling is None:
+            return hyper, params
+        return other, params.times(self.scales(hyper)).over(self.scales(other))
 
     def row_likelihood(self, hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
         """A row's log likelihood, as a function of its indices."""
@@ -162,6 +183,24 @@ class Parametric(Belief):
     """A belief about the parameters of a `Structure`."""
 
     structure: Structure = static()
+
+    def rewards_at_index(self, hyper: Hyper, context: Context, index: PerArm) -> PerArm:
+        """Each arm's expected reward, where that depends on one index."""
+
+        def one(play: Play, index: Array) -> Scalar:
+            return self.structure.reward(hyper, jnp.full(self.structure.indices, index), play)
+
+        return over_arms(one, self.arms, context, jnp.asarray(index, float))
+
+    def log_likelihood_at_index(self, hyper: Hyper, context: Context, index: PerArm, outcome: Array | float) -> PerArm:
+        """The log density of `outcome` for each arm, where that depends on one index."""
+        if self.structure.indices > 1 or self.structure.signals is not None:
+            return Belief.log_likelihood(self, context, index, outcome)
+
+        def one(play: Play, index: Array) -> Scalar:
+            return self.structure.outcome(hyper, index[None], play).log_prob(outcome).reshape(())
+
+        return over_arms(one, self.arms, context, jnp.asarray(index, float))
 
 
 def outcome_moments(law: Distribution) -> tuple[Scalar, Scalar]:

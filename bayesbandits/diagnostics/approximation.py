@@ -1,134 +1,108 @@
-"""How far an approximate belief is from the exact posterior, by Pareto-smoothed importance sampling.
+"""Whether the belief decides as the true posterior would: in each arm's expected reward and chance of being best."""
 
-Draws from the belief q get the log ratios  log p(θ) + Σ w log p(y | θ) − log q(θ).  The shape k of their upper tail
-says whether reweighting can be relied on (Vehtari et al., "Pareto smoothed importance sampling", as ArviZ computes
-it). A small k does not make the belief itself right, so the reweighted moments are compared with its own as well.
-"""
+import warnings
 
-import functools
-from typing import NamedTuple
-
-import jax
 import numpy as np
-import xarray as xr
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
+from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
-from bayesbandits.data.records import Rows
-from bayesbandits.diagnostics import outcomes
-from bayesbandits.diagnostics.labelled import element_names
-from bayesbandits.diagnostics.outcomes import StaticModel
-from bayesbandits.diagnostics.rewards import (
-    Contexts,
-    affordable_draws,
-    count_parameters,
-    posterior_draws,
-    rewards_from_sites,
-    sites_and_rewards,
-)
+from bayesbandits.diagnostics.labelled import arm_coordinate
+from bayesbandits.diagnostics.reference import Reference, find_reference
+from bayesbandits.diagnostics.rewards import Contexts, RewardDraws, count_parameters, rewards_from_sites
 from bayesbandits.diagnostics.verdict import Finding
+from bayesbandits.inference import agreement, smc
+from bayesbandits.inference.agreement import Summary
 from bayesbandits.inference.history import History
+from bayesbandits.inference.laplace import Laplace
 from bayesbandits.models.model import Model
 
-MAX_PARETO_K = 0.7
-MAX_MEAN_SHIFT = 0.25  # in posterior standard deviations
-MAX_SD_ERROR = 0.25
-_BATCHES = 4
-_MOST_ROWS_FOR_ALL_BATCHES = 4000
-# k ignores the scale of the ratios, so it is noise when they are nearly equal. It is not used when the effective
-# sample size is above this share of the draws.
-_EVEN_WEIGHTS = 0.9
-_ADVICE = "report from to_arviz(method='nuts'). More rows, tighter priors or fewer parameters bring the belief closer."
-
-
-class _Gap(NamedTuple):
-    """The largest difference of one kind between the belief and the reweighted draws."""
-
-    name: str
-    size: float
-    beyond_limit: bool
+# For a mean in sds, an sd and a chance. They are a fifth under the limits that we state, since the reference is noisy.
+_LIMITS = (0.2, 0.2, 0.04)
+_FIGURES = ("mean_shift", "sd_error", "chance_error")
+_CONTEXTS = 16
+_NUMBERS_IN_MEMORY = 20_000_000
+# Up to this many parameters, particles are worth advising.
+_MOST_FOR_PARTICLES = 256
+_RELEARN = "A stored agent takes that on with Agent.load(..., replay=True)."
 
 
 def check_approximation(
-    model: Model, belief: Belief, history: History, rows: Rows, contexts: Contexts, key: PRNGKeyArray
-) -> Finding:
-    """Compare the belief with the exact posterior of the same rows, in each site and each arm's expected reward."""
+    model: Model, belief: Belief, history: History, contexts: Contexts, key: PRNGKeyArray
+) -> tuple[Finding, Values | None]:
+    """The finding, and draws from the true posterior if the belief is far from it."""
     if belief.inference.exact:
-        return Finding("ok", "The posterior is exact.")
-    if not len(rows.arm):
-        return Finding("skipped", "There are no rows to check the belief against.")
+        return Finding("ok", "The posterior is exact."), None
+    if not history.rows.weight.any():
+        return Finding("skipped", "There are no rows to check the belief against."), None
     scope = ""
     if not history.complete:
         # Older rows are gone, so check a fit to those that are kept. Fewer rows are usually harder to approximate.
         window, history = history.rows, model.history()
         belief = history.learn(model.prior(), window)
-        scope = f" Checked on a fit to the window of the latest {len(rows.arm):,} rows."
-    count = affordable_draws(model) * (_BATCHES if len(rows.arm) <= _MOST_ROWS_FOR_ALL_BATCHES else 1)
-    values, log_density = posterior_draws(model, belief, history, key, count)
-    if log_density is None:
-        return Finding("skipped", "This inference method gives no density for its draws, so they cannot be checked.")
-    log_joint = np.asarray(_log_prior(StaticModel.of(model.given(belief)), outcomes.latent_only(model, values)))
-    ratios = log_joint + outcomes.total_log_likelihood(model, values, rows) - np.asarray(log_density)
-    weights, k = _importance_weights(ratios)
-    if not (k <= MAX_PARETO_K or 1 / np.sum(weights**2) > _EVEN_WEIGHTS * len(weights)):
-        many = " That is usual with so many parameters, even if each is close." if count_parameters(model) > 50 else ""
-        finding = f"The approximation is unreliable: Pareto k is {k:.2f}, above {MAX_PARETO_K}.{many}{scope}"
-        return Finding("warning", finding, _ADVICE, {"pareto_k": k})
-    shift, spread = _largest_gaps(
-        sites_and_rewards(model, values, rewards_from_sites(model, values, contexts)), weights
+        scope = f" Checked on a fit to the window of the latest {len(window.arm):,} rows."
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # A few divergences leave it good enough.
+        reference, k = find_reference(model, belief, history, key)
+    if reference is None:
+        return Finding("skipped", "The model has too many parameters to sample.", "", {"pareto_k": k}), None
+    errors, excess = _compared(model, belief, reference, contexts)
+    figures = {"pareto_k": k} | {name: np.abs(error).max() for name, error in zip(_FIGURES, errors, strict=True)}
+    if excess.max() <= 1:
+        mean, sd, chance = (figures[name] for name in _FIGURES)
+        finding = (
+            f"As good as {reference.method}: means differ by {mean:.2f} sd at most, sds by {sd:.0%}, and chances of "
+            f"being best by {chance:.3f}."
+        )
+        return Finding("ok", finding + scope, "", figures), None
+    kind, context, arm = np.unravel_index(np.argmax(excess), excess.shape)
+    error, label = errors[kind][context, arm], arm_coordinate(model).tolist()[arm]
+    size = (f"{abs(error):.2f} sd", f"{abs(error):.0%}", f"{abs(error):.3f}")[kind]
+    what = ("expected reward", "sd of the expected reward", "chance of being best")[kind]
+    finding = (
+        f"Against {reference.method}, the belief's {what} for arm {label!r} is {size} too "
+        f"{'high' if error > 0 else 'low'}{' in some context' * bool(model.schema.width)}.{scope}"
     )
-    figures = {"pareto_k": k, "mean_shift": abs(shift.size)}
-    if shift.beyond_limit:
-        finding = f"The approximation misses the mean of {shift.name} by {abs(shift.size):.2f} sd (Pareto k {k:.2f})."
-        return Finding("warning", finding + scope, _ADVICE, figures)
-    if spread.beyond_limit:
-        finding = f"The approximation misses the sd of {spread.name} by {spread.size:+.0%} (Pareto k {k:.2f})."
-        return Finding("warning", finding + scope, _ADVICE, figures)
-    tail = f"Pareto k is {k:.2f}" if k <= MAX_PARETO_K else "the importance weights are nearly equal"
-    finding = f"Close to the exact posterior: {tail}, and means differ by {abs(shift.size):.2f} sd at most."
-    return Finding("ok", finding + scope, "", figures)
+    chosen = np.random.default_rng(0).permutation(smc.resampled(reference.weights, 1000, np.random.default_rng(0)))
+    values = {name: np.asarray(draws)[chosen] for name, draws in reference.values.items()}
+    return Finding("warning", finding, _advice(model, belief), figures), None if scope else values  # type: ignore[return-value]
 
 
-def _importance_weights(ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.ndarray, " draws"], float]:
-    finite = np.isfinite(ratios)
-    if finite.mean() < 0.5:
-        return np.ones(len(ratios)), np.inf
-    ratios = np.where(finite, ratios - ratios[finite].max(), -np.inf)
-    if ratios.min() > -1e-6:
-        return np.full(len(ratios), 1 / len(ratios)), 0.0
-    return pareto_smoothed(ratios)
+def _compared(model: Model, belief: Belief, reference: Reference, contexts: Contexts) -> tuple[Summary, np.ndarray]:
+    """The belief's errors, and each as a multiple of the most that its limit or Monte Carlo error would allow."""
+    live = model.arms.live
+    count = np.clip(_NUMBERS_IN_MEMORY // (len(reference.weights) * len(live.mask)), 1, _CONTEXTS)
+    contexts = np.unique(contexts[-count:], axis=0)
+    truth, kurtosis = _summarised(rewards_from_sites(model, reference.values, contexts), reference.weights)
+    found = Summary._make(part[:, live.positions] for part in agreement.summary(belief, contexts, live.mask))
+    errors, variance = found.errors(truth), 1 / reference.effective
+    variance += 2 * np.sum(np.square(belief.weights)) if isinstance(belief, ParticleBelief) else 0
+    variances = np.ones_like(kurtosis), (kurtosis - 1) / 4, truth.chance * (1 - truth.chance)
+    noise = np.sqrt(2 * np.log(2 * truth.mean.size) * variance * np.array(variances))
+    return errors, np.abs(errors) / np.maximum(np.reshape(_LIMITS, (3, 1, 1)), noise)
 
 
-def pareto_smoothed(log_ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.ndarray, " draws"], float]:
-    """Normalised Pareto-smoothed importance weights, and the shape k of the ratios' tail."""
-    from arviz_stats.base import array_stats  # Slow to import, and a conjugate belief never gets here.
-
+def _summarised(draws: RewardDraws, weights: np.ndarray) -> tuple[Summary, np.ndarray]:
+    """The summary of weighted draws, and their kurtosis."""
+    mean, best = np.tensordot(weights, draws, 1), draws == draws.max(-1, keepdims=True)
     with np.errstate(all="ignore"):
-        log_weights, k = array_stats.psislw(-log_ratios)  # It negates its input, as leave-one-out needs.
-    return np.exp(log_weights), float(k)
+        sd = np.sqrt(np.tensordot(weights, (draws - mean) ** 2, 1))
+        kurtosis = np.tensordot(weights, ((draws - mean) / sd) ** 4, 1)
+        chance = np.tensordot(weights, best / best.sum(-1, keepdims=True), 1)
+    return Summary(mean, sd, chance.clip(0, 1)), np.fmax(kurtosis, 1)
 
 
-def _largest_gaps(sites: xr.Dataset, weights: Float[np.ndarray, " draws"]) -> tuple[_Gap, _Gap]:
-    """The worst shift of a mean, in sds, and the worst relative error of an sd. Monte Carlo error is allowed for."""
-    names = np.array([name for site in sites.values() for name in element_names(site.isel(draw=0))])
-    draws = np.column_stack([site.values.reshape(len(weights), -1) for site in sites.values()]).astype(float)
-    varies = np.isfinite(draws).all(0) & (draws != draws[0]).any(0)
-    names, draws = names[varies], draws[:, varies]
-    z = draws - weights @ draws
-    z /= np.sqrt(weights @ z**2)
-    shift, spread = z.mean(0), z.std(0) - 1
-    allowance = np.sqrt(2 * np.log(2 * len(names)))
-    squared_change = (weights - 1 / len(weights)) ** 2
-    shift_excess = np.abs(shift) - allowance * np.sqrt(squared_change @ z**2) / 2 - MAX_MEAN_SHIFT
-    spread_excess = np.abs(spread) - allowance * np.sqrt(squared_change @ (z**2 - 1) ** 2) / 2 - MAX_SD_ERROR
-    worst = np.argmax(shift_excess if shift_excess.max() > 0 else np.abs(shift)), np.argmax(spread_excess)
+def _advice(model: Model, belief: Belief) -> str:
+    if isinstance(belief, ParticleBelief):
+        return (
+            "two sets of particles disagree, as they do where a few far draws make most of a reward's spread. Give "
+            "the spreads and rates priors with lighter tails, such as half-normal in place of half-Cauchy."
+        )
+    if type(belief.inference) is Laplace:
+        return f"leave inference='laplace' out, and the method is chosen for you. {_RELEARN}"
+    if count_parameters(model) <= _MOST_FOR_PARTICLES:
+        return f"build the model with inference='particles', which is slower. {_RELEARN}"
     return (
-        _Gap(names[worst[0]], shift[worst[0]], shift_excess[worst[0]] > 0),
-        _Gap(names[worst[1]], spread[worst[1]], spread_excess[worst[1]] > 0),
+        "the rows say too little about so many parameters. Drop columns, share slopes between arms or narrow the "
+        "priors; until then, report from to_arviz(method='nuts')."
     )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _log_prior(static: StaticModel, values: Values) -> Float[Array, " draws"]:
-    return jax.vmap(static.model.log_prior)(values)

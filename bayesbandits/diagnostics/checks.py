@@ -1,10 +1,13 @@
 """`diagnose`: checks of the approximate posterior, of the model's fit, and of each arm's exploration."""
 
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import jax
 import numpy as np
 import xarray as xr
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from bayesbandits.beliefs.protocol import Belief, Moments
 from bayesbandits.data import cells
@@ -18,7 +21,7 @@ from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
 
-_FIGURES = ("pareto_k", "mean_shift", "coverage", "dispersion")
+_FIGURES = ("pareto_k", "mean_shift", "sd_error", "chance_error", "coverage", "dispersion")
 _FEW_PULLS = 10
 _WORTH_A_LOOK = 0.05  # warn if the best arm is among the little-explored ones with this probability
 
@@ -35,8 +38,18 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     """Check the belief against the exact posterior, the model against the outcomes, and the arms' exploration.
 
     The result is an `xarray.Dataset` that prints as a verdict, with what to do next. A model without NumPyro sites,
-    such as a neural one, is checked for calibration and exploration.
+    such as a neural one, is checked for calibration and exploration. On a terminal it shows its progress.
     """
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)
+    ) as bar:
+        task = bar.add_task("Drawing from the belief", total=None)
+        return _diagnosed(model, belief, history, seed, lambda stage: bar.update(task, description=stage))
+
+
+def _diagnosed(model: BaseModel, belief: Belief, history: History, seed: int, show: Callable[[str], None]) -> Diagnosis:
     ratio_key, draw_key, copy_key = jax.random.split(make_key(seed), 3)
     rows = outcomes.weighted_rows(model, history.rows)
     sample = outcomes.single_rows(rows, fit.MAX_ROWS)[0]
@@ -46,8 +59,12 @@ def diagnose(model: BaseModel, belief: Belief, history: History, *, seed: int = 
     contexts = rewards.contexts_or_recent(model, None, rows) if has_contexts else np.zeros((1, model.schema.width))
     drawn, draws = rewards.values_and_rewards(model, belief, history, draw_key, contexts)
     if isinstance(model, Model):
-        values = jax.tree.map(lambda draws: np.asarray(draws)[: fit.DRAWS], drawn)
-        findings = {"approximation": check_approximation(model, belief, history, rows, contexts, ratio_key)}
+        show("Comparing the belief with the true posterior")
+        approximation, truer = check_approximation(model, belief, history, contexts, ratio_key)
+        show("Comparing the model with the outcomes")
+        # Under a poor belief the model would be blamed for the approximation's faults.
+        values = jax.tree.map(lambda draws: np.asarray(draws)[: fit.DRAWS], truer or drawn)
+        findings = {"approximation": approximation}
         unchecked = {"calibration": too_few, "dispersion": too_few}
         findings |= fit.check_model(model, values, sample, copy_key) if enough else unchecked
     else:

@@ -78,7 +78,7 @@ def drawn[T](draw: Callable[[PRNGKeyArray, int], T], model: BaseModel, key: PRNG
 
 
 def posterior_draws(model: Model, belief: Belief, history: History, key: PRNGKeyArray, count: int) -> Draws:
-    """Any number of draws of the sites, with the hyperparameters integrated over."""
+    """Any number of draws of the sites."""
     return drawn(lambda key, size: model.posterior_draws(belief, key, size, history), model, key, count)
 
 

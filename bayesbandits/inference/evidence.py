@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.gaussian import Params, Scalar
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.beliefs.structure import Hyper, Parametric, Structure, Values
+from bayesbandits.beliefs.structure import Hyper, Parametric, Values
 from bayesbandits.data.records import Rows
 from bayesbandits.inference.history import History, checked, chunks, padded
 from bayesbandits.inference.protocol import Draws, Inference
@@ -54,7 +54,7 @@ class Summing[B: Parametric, E: Evidence](Inference[B]):
 
     @abc.abstractmethod
     def sample(self, belief: B, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
-        """A draw of the parameters, and its log density up to a constant where the belief is approximate."""
+        """A draw, and its log density up to a constant where the belief is approximate and has no hyperparameters."""
 
     def prepared_for(self, belief: B, rows: Rows) -> B:
         """The belief, ready to summarise rows that it is about to learn."""
@@ -85,21 +85,18 @@ class Summing[B: Parametric, E: Evidence](Inference[B]):
         return self.refit(prior, None, self.carried_to(belief, self.evidence(belief), prior))
 
     def draws(self, belief: B, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
-        return Draws(*as_sites(belief.structure, *_sampled(belief, key, count)))
+        values, log_density = _sampled(belief, key, count)
+        return Draws(values, None if belief.structure.hypers else log_density)
 
     def history(self, belief: B, width: int) -> EvidenceHistory:
         return EvidenceHistory(self, belief, width)
 
 
 @jax.jit(static_argnums=2)
-def _sampled(belief: Parametric, key: PRNGKeyArray, count: int) -> tuple[Hyper, Params, Scalar]:
-    return jax.vmap(belief.inference.sample, (None, 0))(belief, jax.random.split(key, count))  # type: ignore[attr-defined]
-
-
-@jax.jit(static_argnums=0)
-def as_sites(structure: Structure, hyper: Array, params: Params, log_density: Array) -> tuple[Values, Array]:
-    """Draws of the unconstrained parameters as draws of the sites, with their log density on that scale."""
-    values, log_jacobian = jax.vmap(structure.sites)(hyper, params)
+def _sampled(belief: Parametric, key: PRNGKeyArray, count: int) -> tuple[Values, Array]:
+    """Draws of the sites, with their log density on that scale."""
+    hyper, params, log_density = jax.vmap(belief.inference.sample, (None, 0))(belief, jax.random.split(key, count))  # type: ignore[attr-defined]
+    values, log_jacobian = jax.vmap(belief.structure.sites)(hyper, params)
     return values, log_density - log_jacobian
 
 
@@ -112,9 +109,9 @@ class EvidenceHistory(History):
     @in_float64
     def __init__(self, inference: Summing, belief: Parametric, width: int) -> None:
         super().__init__(inference, width)
-        self._folded = _on_host(inference.evidence(belief))
+        self._folded = on_host(inference.evidence(belief))
         # The belief at whose mode the rows that leave the window are linearised.
-        self._reference: Belief = _on_host(belief)
+        self._reference: Belief = on_host(belief)
 
     @property
     def summing(self) -> Self:
@@ -136,15 +133,23 @@ class EvidenceHistory(History):
         return total
 
     @in_float64
-    def count_folded(self, belief: Belief, count: int, recent: Rows) -> None:
-        """Record that the belief has learned `count` more rows as evidence. The `recent` ones enter the window."""
+    def learn_in_passes(
+        self, belief: Belief, summarise_all: Callable[[Belief], Evidence], count: int, sample: Rows, recent: Rows
+    ) -> Belief:
+        """The belief after a log of `count` rows, of which the `recent` ones enter the window.
+
+        `summarise_all(b)` is the sum of `summarise(b, rows)` over the log, and `sample` is from all over it.
+        """
+        start = EvidenceHistory.learn(self.copy(), belief, sample)
+        belief = self.inference.fit_in_passes(belief, summarise_all, start)
         kept = Rows.joined([self.rows, recent]).take(slice(-self.capacity, None))
         self._keep(kept, padded_size(len(kept.arm)))
         self.count += count
         evidence, window = self.inference.evidence(belief), self.summed(belief, self.rows)
         rest = evidence if window is None else evidence + window * -1.0
-        self._folded = _on_host(rest * float(rest.weight > 1e-9 * evidence.weight))
+        self._folded = on_host(rest * float(rest.weight > 1e-9 * evidence.weight))
         self._note_refit(belief)
+        return belief
 
     @in_float64
     def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
@@ -152,15 +157,15 @@ class EvidenceHistory(History):
             # The model reads only an arm's value, which each row records, so the rows stay valid.
             return checked(self.inference.reset_arms(belief, which))
         evidence = self.summed(belief, self.rows.take(which[self.rows.arm]), self.folded)
-        folded = _on_host(self.inference.without_arms(belief, evidence, which))
+        folded = on_host(self.inference.without_arms(belief, evidence, which))
         belief = super().reset_arms(belief, which)
-        self._folded, self._reference = folded, _on_host(belief)
+        self._folded, self._reference = folded, on_host(belief)
         return belief
 
     @in_float64
     def moved_to[B: Belief](self, belief: B, prior: B) -> B:
         moved = super().moved_to(belief, prior)
-        self._folded, self._reference = _on_host((self.inference.carried_to(belief, self.folded, prior), moved))
+        self._folded, self._reference = on_host((self.inference.carried_to(belief, self.folded, prior), moved))
         return moved
 
     def _state(self) -> dict[str, PyTree]:
@@ -182,13 +187,13 @@ class EvidenceHistory(History):
         folded, passing, passed = self._folding(belief, rows)
         belief = checked(self.inference.absorb(belief, self.summed(belief, rows.take(slice(passing, None)), passed)))
         super()._store(rows, belief)
-        self._folded, self._reference = folded, _on_host(belief)
+        self._folded, self._reference = folded, on_host(belief)
         return belief
 
     def _relearned[B: Belief](self, belief: B, prior: B, rows: Rows, factor: float) -> B:
         # If even the window's oldest row was learned after the forgetting, so were some of the folded ones.
         all_new = (self.rows.weight[:1] / factor > 2 * rows.count[:1]).any()
-        folded = self._folded if all_new else _on_host(self._folded * (1 / factor))
+        folded = self._folded if all_new else on_host(self._folded * (1 / factor))
         belief = checked(self.inference.refit(belief, padded(rows), folded))
         self._folded = folded
         self._note_refit(belief)
@@ -196,7 +201,7 @@ class EvidenceHistory(History):
 
     def _note_refit(self, belief: Belief, spent: int = 0) -> None:
         super()._note_refit(belief, spent)
-        self._reference = _on_host(belief)
+        self._reference = on_host(belief)
 
     def _store(self, rows: Rows, belief: Belief | None) -> None:
         folded = self._folding(self._reference if belief is None else belief, rows)[0]
@@ -212,9 +217,9 @@ class EvidenceHistory(History):
         passing = max(leaving - self._held, 0)
         passed = self.summed(belief, rows.take(slice(passing)))
         folded = self.summed(belief, self.rows.take(slice(leaving)), self._folded) or self._folded
-        return _on_host(folded if passed is None else folded + passed), passing, passed
+        return on_host(folded if passed is None else folded + passed), passing, passed
 
 
-def _on_host[T](tree: T) -> T:
+def on_host[T](tree: T) -> T:
     """A copy in NumPy arrays, which stays valid when a driver donates the original to a compiled call."""
     return jax.tree.map(np.array, tree)

@@ -67,6 +67,9 @@ class History:
         from_prior: False if the first row was learned by a belief that the user had assigned.
     """
 
+    # Whether `simulate` must give each run a history of its own, and cannot refit all at shared checkpoints.
+    refits_singly = False
+
     def __init__(self, inference: Inference[Any, Any], width: int) -> None:
         self.inference = inference
         self.capacity = min(_MOST_ROWS, max(4096, padded_size(_MOST_NUMBERS // (width + 4) + 1) // 2))
@@ -119,6 +122,10 @@ class History:
         self._held += 1
         self.count += 1
 
+    def extend(self, rows: Rows) -> None:
+        """Record rows that the belief has already learned."""
+        self._store(rows, None)
+
     def checkpoints(self, rounds: int) -> list[int]:
         """After how many of this many more rows the belief is scheduled to be refitted."""
         counts = [self.count]
@@ -162,9 +169,14 @@ class History:
     @in_float64
     def forget[B: Belief](self, belief: B, factor: float) -> B:
         """Multiply the weight of everything learned by `factor`."""
-        belief = checked(self.inference.forget(belief, factor))
+        belief = checked(belief.inference.forget(belief, factor))
         self.discount(factor)
-        return belief
+        return self.refreshed(belief)
+
+    @in_float64
+    def refreshed[B: Belief](self, belief: B) -> B:
+        """The belief, refitted if forgetting has worn it out."""
+        return self.refit(belief) if belief.inference.wears_out and belief.inference.drifted(belief) else belief
 
     def discount(self, factor: float) -> None:
         """Record, in constant time, that the belief has forgotten by this factor."""

@@ -73,9 +73,9 @@ def optimise(fit: Fitter, start: Hyper, root: Root, earlier: Fit, frozen: Array)
 
 
 def quantiles(
-    fit: Fitter, mode: Hyper, root: Root, central: Fit, levels: Float[Array, "draws hypers"]
-) -> tuple[Float[Array, "draws hypers"], Float[Array, " draws"]]:
-    """Hyperparameters at uniform `levels`, and their log density.
+    fit: Fitter, mode: Hyper, root: Root, central: Fit, levels: Float[np.ndarray, "points hypers"]
+) -> Float[Array, "points hypers"]:
+    """The hyperparameters at these levels of their distribution, from 0 to 1.
 
     The marginal is traced along each of its axes, which keeps its skew, and the axes are taken as independent.
     """
@@ -94,12 +94,10 @@ def quantiles(
     down, up = jnp.split(jax.lax.map(outward, jnp.vstack([-root.T, root.T])), 2)
     drop = up[:, :1] - jnp.hstack([down[:, :0:-1], up])
 
-    def along(drop: Array, levels: Array) -> tuple[Array, Array]:
+    def along(drop: Array, levels: Array) -> Array:
         # The signed root of the drop is linear for a normal, so it interpolates well.
         deviate = np.sign(knots) * jnp.sqrt(2 * jnp.clip(jnp.nan_to_num(drop, nan=1e3), 0, 1e3))
         log_mass = jax.nn.log_softmax(-(jnp.interp(middles, knots, deviate) ** 2) / 2)
-        drawn = jnp.interp(levels, jnp.append(0, jnp.cumsum(jnp.exp(log_mass))), edges)
-        return drawn, jnp.interp(drawn, middles, log_mass)
+        return jnp.interp(levels, jnp.append(0, jnp.cumsum(jnp.exp(log_mass))), edges)
 
-    drawn, log_mass = jax.vmap(along, (0, 1), 1)(drop, levels)
-    return mode + drawn @ root.T, log_mass.sum(1)
+    return mode + jax.vmap(along, (0, 1), 1)(drop, jnp.asarray(levels)) @ root.T

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Params, Quadratic, Scalar
@@ -15,22 +14,21 @@ from bayesbandits.beliefs.laplace import LaplaceBelief
 from bayesbandits.beliefs.structure import Hyper, Indices, Play, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import hyper as hyperparameters
-from bayesbandits.inference.evidence import as_sites
-from bayesbandits.inference.history import History, checked, padded
+from bayesbandits.inference.history import checked
 from bayesbandits.inference.hyper import Fit, Fitter
 from bayesbandits.inference.likelihood import derivatives, expansion
 from bayesbandits.inference.newton import Probe, maximise
 from bayesbandits.inference.normal import NormalInference
-from bayesbandits.inference.protocol import Density, Draws
+from bayesbandits.inference.protocol import Density
 from bayesbandits.linalg import eigen, root_and_inverse, times, transposed_times
 from bayesbandits.numerics import compiled_method, make_key
 
 # Old rows were linearised where the belief stood at its last refit. If it has moved z standard deviations since,
 # and their curvature has changed by a share c, the mode is off by about z c / 2 standard deviations.
 _DRIFT = 0.4
-# Posterior draws need a fit for each value of the hyperparameters. This many operations, a few seconds, go to them.
-_BUDGET = 2e9
-_FEWEST_FITS = 32
+
+# A row's log likelihood, gradient and negated Hessian, in units in which the belief about its indices is standard.
+type Expanded = Callable[[Indices], tuple[Scalar, Indices, Array]]
 
 
 class Laplace(NormalInference[LaplaceBelief]):
@@ -39,12 +37,17 @@ class Laplace(NormalInference[LaplaceBelief]):
     `refit` then linearises all rows again at one point, and moves the hyperparameters.
     """
 
+    name = "Laplace"
     refits = True
 
     def prior(self, density: Density, arms: ArmTable) -> LaplaceBelief:
-        return self._prior(arms, density.structure)
+        return self.started(arms, density.structure)
 
     def update(self, belief: LaplaceBelief, row: Rows) -> LaplaceBelief:
+        return self.updated(belief, row)[0]
+
+    def updated(self, belief: LaplaceBelief, row: Rows) -> tuple[LaplaceBelief, Scalar]:
+        """The belief after a row, and the row's log density under the belief before."""
         row, play = belief.structure.weighted_play(belief.arms, row)
         marginal = belief.marginal(play, belief.gaussian.block(row.arm))
         root, inverse = root_and_inverse(marginal.covariance)
@@ -76,7 +79,10 @@ class Laplace(NormalInference[LaplaceBelief]):
         move, found = maximise(probe, start, (jnp.full(count, jnp.nan), jnp.eye(count)))
         (bends, axes), move = found.extra, jnp.where(counted, move + found.step, 0)
         weights, observed = jnp.maximum(bends, 0), bends.sum()
-        if count > 1 and unresolved is None:
+        log_density = found.value - jnp.log1p(weights).sum() / 2
+        if count == 1:
+            move, weights = self._settled(expanded, move, weights)
+        elif unresolved is None and belief.structure.signals is None:
             # One row's own curvature is mostly noise here, so it gives its expected information (Gauss-Newton).
             signal, variance = belief.signal(play, marginal._replace(mean=marginal.mean + times(root, move)))
             signal = transposed_times(root, signal)
@@ -99,14 +105,15 @@ class Laplace(NormalInference[LaplaceBelief]):
         then, now = jnp.trace(expanded(before)[2]), observed
         change = 2 * jnp.abs(then - now) / (jnp.abs(then) + jnp.abs(now) + 1e-300)
         drift = jnp.nan_to_num(change * jnp.sqrt(jnp.sum((move - before) ** 2)))
-        return belief.replace(gaussian=gaussian, seen=belief.seen + row.weight, drift=jnp.maximum(belief.drift, drift))
+        drift = jnp.maximum(belief.drift, drift)
+        return belief.replace(gaussian=gaussian, seen=belief.seen + row.weight, drift=drift), log_density
 
     def drifted(self, belief: LaplaceBelief) -> Bool[Array, ""]:
         return belief.drift > _DRIFT
 
     @compiled_method
     def refit(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> LaplaceBelief:  # type: ignore[override]
-        refitted = _refitted(belief, rows, folded, move_hypers=rows is not None)
+        refitted = self._fitted(belief, rows, folded, move_hypers=rows is not None)
         return refitted if rows is not None else refitted.replace(fitted=belief.fitted, drift=belief.drift)
 
     def moved_to(self, belief: LaplaceBelief, prior: LaplaceBelief) -> LaplaceBelief:
@@ -132,35 +139,36 @@ class Laplace(NormalInference[LaplaceBelief]):
             raise ValueError(f"nothing was learned: {self.failure}")
         return checked(self.refit(start.centred_on(point), None, found.extra))
 
-    def draws(self, belief: LaplaceBelief, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
-        """With a history, the hyperparameters are integrated over, and the normal moves from the mode to the mean."""
-        if history is None:
-            return super().draws(belief, key, count, None)
-        structure, rows = belief.structure, history.rows
-        if not structure.hypers:
-            return super().draws(_at_mean(belief, padded(rows)) if len(rows.arm) else belief, key, count, None)
-        shared = len(structure.shared_names)
-        size = shared + structure.own
-        cost = len(rows.arm) * (size**2 / 10 + 100) + shared**3 + belief.n_arms * structure.own * size**2
-        affordable = max(_FEWEST_FITS, 2 ** int(np.log2(_BUDGET / cost + 1)))
-        fits = count if cost * count <= _BUDGET else min(count, affordable)
-        levels = scipy.stats.qmc.LatinHypercube(structure.hypers, seed=int(jax.random.bits(key))).random(fits)
-        drawn = _integrated(belief, padded(rows), history.folded, levels, key, -(-count // fits))
-        return Draws(*as_sites(structure, *jax.tree.map(lambda part: np.asarray(part)[:count], drawn)))
+    def sample(self, belief: LaplaceBelief, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
+        first, second = jax.random.split(key)
+        params, log_density = belief.gaussian.sample(first)
+        move = times(belief.hyper_root, jax.random.normal(second, belief.hyper.shape))
+        return *belief.structure.with_hyper(belief.hyper, params, belief.hyper + move), log_density
+
+    def _settled(self, row: Expanded, move: Indices, weights: Array) -> tuple[Indices, Array]:
+        """The mean and the added precision of a row's one index, given those at the mode."""
+        return move, weights
+
+    def _fitted(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> LaplaceBelief:
+        return at_mode(belief, rows, folded, move_hypers)
 
     @jax.jit(static_argnums=(0, 2))
-    def _prior(self, arms: ArmTable, structure: Structure) -> LaplaceBelief:
+    def started(self, arms: ArmTable, structure: Structure) -> LaplaceBelief:
+        """The prior belief."""
         (hyper, start), zero = structure.start(), jnp.zeros(())
         _, border, own = Quadratic.zero(start).precision
         gaussian = Gaussian(start.shared, jnp.zeros((start.shared.size,) * 2), Block(start.own, border, own))
         belief = LaplaceBelief(arms, self, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero)
-        belief = _refitted(belief, None, Quadratic.zero(start), move_hypers=True)
+        belief = self._fitted(belief, None, Quadratic.zero(start), move_hypers=True)
         shared, own = belief.gaussian.variance
         return belief.replace(prior_variance=Params(shared, own.mean(0, keepdims=True)))
 
 
-def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Fitter:
-    """The function that fits the parameters at given hyperparameters, starting from an earlier fit."""
+def fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, centred: bool) -> Fitter:
+    """The function that fits the parameters at given hyperparameters, starting from an earlier fit.
+
+    With `centred`, the folded evidence is about the parameters times their `Structure.scales`.
+    """
     structure = belief.structure
     likelihood = None if rows is None else expansion(structure, belief.arms, rows)
 
@@ -172,7 +180,8 @@ def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Fitt
 
         start = earlier.gaussian.mean
         log_prior = functools.partial(Quadratic.of, functools.partial(structure.log_prior, hyper))
-        fixed = log_prior(start).plus(folded) if structure.normal_prior else folded
+        fixed = folded.of_scaled(structure.scales(hyper)) if centred and structure.scaling else folded
+        fixed = log_prior(start).plus(fixed) if structure.normal_prior else fixed
 
         def probe(point: Params, _: Fit) -> Probe[Params, Fit]:
             total = fixed.at(point)
@@ -204,49 +213,26 @@ def _fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> Fitt
     return fit if rows is None or structure.location_and_scale is None else settled
 
 
-@jax.jit
-def _at_mean(belief: LaplaceBelief, rows: Rows) -> LaplaceBelief:
-    """The same normal moved from the posterior's mode toward its mean, by the rows' third derivatives.
-
-    The shift is Σ ∇ Σ_rows ℓ''(η) v / 2, where v is the variance of the row's index η (Lindley, 1980).
-    """
-    if belief.structure.indices > 1:
-        return belief
-
-    def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
-        variance = belief.marginal(play, belief.gaussian.block(row.arm)).covariance[0, 0]
-        exact = belief.structure.row_likelihood(hyper, row, play)
-        return lambda indices: -derivatives(exact, indices)[2][0, 0] * variance / 2
-
-    mode = belief.gaussian.mean
-    shift = belief.gaussian.covariance_times(
-        expansion(belief.structure, belief.arms, rows)(belief.hyper, mode, term).gradient
-    )
-    # The expansion overshoots where a vague prior has met few rows. No unimodal mean lies much further out.
-    size = jnp.sqrt(
-        jnp.hstack([(a**2 / b).ravel() for a, b in zip(shift, belief.gaussian.variance, strict=True)]).max()
-    )
-    return belief.centred_on(mode.plus(shift, jnp.minimum(1, 1 / size)))
-
-
-def _frozen_by(belief: LaplaceBelief, folded: Quadratic) -> Bool[Array, ""]:
+def frozen_by(belief: LaplaceBelief, folded: Quadratic, centred: bool) -> Bool[Array, ""]:
     """Whether the hyperparameters must stay fixed, since moving them would change what this evidence means."""
     blocks = folded.precision.own if belief.structure.own else folded.precision.shared
-    return belief.structure.rescaling & jnp.any(blocks != 0)
+    return (belief.structure.rescaling and not (centred and belief.structure.scaling)) & jnp.any(blocks != 0)
 
 
-def _current_fit(belief: LaplaceBelief) -> Fit:
+def current_fit(belief: LaplaceBelief) -> Fit:
     """The belief, as the start of a search."""
     return Fit(belief.gaussian, jnp.zeros(()), jnp.zeros(()), belief.seen)
 
 
-def _refitted(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> LaplaceBelief:
+def at_mode(
+    belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool, centred: bool = False
+) -> LaplaceBelief:
     """The belief at the posterior's mode, given the prior, the rows and the folded evidence."""
-    fit, frozen = _fitter(belief, rows, folded), _frozen_by(belief, folded)
+    fit, frozen = fitter(belief, rows, folded, centred), frozen_by(belief, folded, centred)
 
     def search(start: tuple[Hyper, Array, Params]) -> tuple[Hyper, Array, Fit]:
         hyper, root, point = start
-        first = _current_fit(belief.centred_on(point))
+        first = current_fit(belief.centred_on(point))
         if belief.structure.hypers and move_hypers:
             return hyperparameters.optimise(fit, hyper, root, first, frozen)
         return hyper, root, fit(hyper, first)
@@ -284,30 +270,6 @@ def _unresolved(belief: LaplaceBelief, play: Play) -> Callable[[Indices], Scalar
     slope = jax.grad(lambda indices: parameters(belief.hyper, indices, play)[0].sum())(marginal.mean)
     variance = jnp.sum(slope * times(marginal.covariance, slope))
     return lambda indices: variance / parameters(belief.hyper, indices, play)[1].sum() ** 2
-
-
-@jax.jit(static_argnums=5)
-def _integrated(
-    belief: LaplaceBelief, rows: Rows, folded: Quadratic, levels: Array, key: PRNGKeyArray, each: int
-) -> tuple[Hyper, Params, Array]:
-    """Draws with the hyperparameters integrated over: `each` draws of the parameters at each of their `levels`."""
-    fit, central = _fitter(belief, rows, folded), _current_fit(belief)
-    hypers, log_mass = hyperparameters.quantiles(fit, belief.hyper, belief.hyper_root, central, levels)
-    hypers = jnp.where(_frozen_by(belief, folded), belief.hyper, hypers)
-
-    def given(draw: tuple[Hyper, Array, PRNGKeyArray]) -> tuple[Hyper, Params, Array]:
-        hyper, log_mass, key = draw
-        found = fit(hyper, central)
-        # Far in a tail the fit may fail; use the mode then.
-        hyper, found = jax.tree.map(
-            lambda a, b: jnp.where(jnp.isfinite(found.log_marginal), a, b), (hyper, found), (belief.hyper, central)
-        )
-        gaussian = _at_mean(belief.replace(hyper=hyper, gaussian=found.gaussian), rows).gaussian
-        params, log_density = jax.vmap(gaussian.sample)(jax.random.split(key, each))
-        return jnp.broadcast_to(hyper, (each, hyper.size)), params, log_density - found.log_det + log_mass
-
-    drawn = jax.lax.map(given, (hypers, log_mass, jax.random.split(key, len(levels))))
-    return jax.tree.map(lambda part: part.swapaxes(0, 1).reshape(len(levels) * each, *part.shape[2:]), drawn)
 
 
 _newton_step = jax.jit(lambda total: total.normalised()[1])

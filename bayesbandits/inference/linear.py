@@ -21,6 +21,7 @@ from bayesbandits.numerics import compiled_method
 class LinearGaussian[B: LinearBelief](NormalInference[B]):
     """Known noise: a rank-one update for each row, and one solve for a batch."""
 
+    name = "linear-Gaussian"
     exact = True
 
     def prior(self, density: Density, arms: ArmTable) -> B:
@@ -68,6 +69,8 @@ class LinearGaussian[B: LinearBelief](NormalInference[B]):
 
 class NormalInverseGamma(LinearGaussian[UnknownNoiseBelief]):
     """Unknown noise that scales the prior too: the same updates, at a variance of one."""
+
+    name = "normal-inverse-gamma"
 
     def prior(self, density: Density, arms: ArmTable) -> UnknownNoiseBelief:
         noise = cast(NoisePrior, density.structure.conjugate)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import jax
@@ -13,10 +14,22 @@ from bayesbandits.beliefs.protocol import Belief, Context, Moments, PerArm
 from bayesbandits.beliefs.structure import Structure, Values
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference.history import History
-from bayesbandits.numerics import compiled_method, in_float64, padded_rows, wrap_in_float64
+from bayesbandits.numerics import (
+    compiled_method,
+    in_float64,
+    named_leaves,
+    padded_rows,
+    with_named_leaves,
+    wrap_in_float64,
+)
 
 if TYPE_CHECKING:
     from bayesbandits.inference.evidence import Evidence
+
+INVALID_PRIOR = (
+    "the priors have no finite density; check that their scales are positive and their covariances positive definite "
+    "(add a small number to the diagonal)"
+)
 
 
 class Density(Protocol):
@@ -27,6 +40,9 @@ class Density(Protocol):
 
     # The parameters' blocks and linear parts, on which the built-in methods work.
     structure: Structure
+
+    def no_rows(self) -> Rows[np.ndarray]:
+        """An empty table of rows, with this model's columns."""
 
     def sample_prior(self, key: PRNGKeyArray) -> Values:
         """One draw of the latent sites from the prior."""
@@ -57,10 +73,14 @@ class Inference[B: Belief, Source = Density](abc.ABC):
     `jit`, so it must be pure and keep the belief's shapes.
     """
 
+    # The method in words, for printing; by default its class and settings.
+    name: ClassVar[str] = ""
     # Whether the belief is the posterior itself, which `diagnose` then need not check.
     exact: ClassVar[bool] = False
     # Whether `update` is an approximation that `refit` improves from the history.
     refits: ClassVar[bool] = False
+    # Whether a belief that has `drifted` must be refitted at once. `simulate` then plays one run at a time.
+    wears_out: ClassVar[bool] = False
     # What to tell users when a belief is not `healthy`.
     failure: ClassVar[str] = (
         "the posterior is not finite; check that the likelihood and its slopes are finite for these contexts, arms "
@@ -124,6 +144,14 @@ class Inference[B: Belief, Source = Density](abc.ABC):
     def history(self, belief: B, width: int) -> History:
         """An empty history that starts from this belief, for contexts of this width."""
         return History(self, width)
+
+    def to_arrays(self, belief: B) -> dict[str, np.ndarray]:
+        """The belief's arrays by name, to be stored."""
+        return named_leaves(belief)
+
+    def from_arrays(self, prior: B, arrays: Mapping[str, np.ndarray]) -> B:
+        """The inverse of `to_arrays`. It raises `KeyError` if an array is missing."""
+        return with_named_leaves(prior, arrays)
 
     @compiled_method
     def _in_turn(self, belief: B, rows: Rows, count: int) -> B:

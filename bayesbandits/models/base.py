@@ -18,7 +18,8 @@ from bayesbandits.inference.history import History
 # How a model is read. A stored agent keeps the edition that it was made with, since its belief rests on that.
 # In the first, `handlers.scale` and `substitute` had no effect, an unexpected empty number was the example's mean,
 # and the fingerprint covered five arms.
-FIRST_EDITION, EDITION = 1, 2
+# Up to the second, every model that was not conjugate had a Laplace belief, and so had Gamma-Poisson.
+FIRST_EDITION, LAPLACE_EDITION, EDITION = 1, 2, 3
 
 ONE_OUTCOME = ("y",)
 

@@ -18,10 +18,13 @@ from bayesbandits.data import Schema, TableLike
 from bayesbandits.data.arms import Arms, ArmsLike
 from bayesbandits.data.checks import positive_number
 from bayesbandits.data.records import Rows
+from bayesbandits.inference.protocol import Inference
 from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION, Recipe
 from bayesbandits.models.model import Model
 from bayesbandits.models.recipes import notes_given_settings
+
+type Method = Inference | str | None
 
 # Default prior sds of an intercept and of a slope: on the link scale, or in noise sds for the linear model.
 _DEFAULT_SDS = {"logistic": (3.0, 1.0), "poisson": (5.0, 1.0), "linear": (30.0, 3.0)}
@@ -104,10 +107,13 @@ class Regression:
 class BuiltIn(Model):
     """A model that can be stored as its name and settings. Equal ones share their analysis and their compiles."""
 
-    def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: Recipe, inference: Method) -> None:
+        # A method of the user's own is code, which a file does not hold.
+        name, settings = recipe
+        chosen = {} if inference is None else {"inference": inference}
+        self.recipe = None if isinstance(inference, Inference) else (name, settings | chosen)
         coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names, _GAP_PLATE: schema.gap_names}
-        super().__init__(fn, arms, schema, coords=coords)
+        super().__init__(fn, arms, schema, coords=coords, inference=inference)
 
     def given(self, belief: Belief) -> Model:
         if not getattr(self.fn, "learns_its_unit", False):
@@ -127,7 +133,13 @@ class BuiltIn(Model):
     def _new_traced(self) -> TracedModel:
         arms = self.arms
         return _shared_traced(
-            self.fn, self.schema, len(arms), arms.table.features.shape[1], arms.has_payoff, self.edition
+            self.fn,
+            self.schema,
+            len(arms),
+            arms.table.features.shape[1],
+            arms.has_payoff,
+            self.edition,
+            self._inference,
         )
 
 
@@ -141,15 +153,21 @@ def _in_units(model: BuiltIn, origin: float, unit: float) -> Model:
 
 @functools.lru_cache(maxsize=64)
 def _shared_traced(
-    fn: Callable[..., None], schema: Schema, count: int, features: int, payoff: bool, edition: int
+    fn: Callable[..., None], schema: Schema, count: int, features: int, payoff: bool, edition: int, inference: Method
 ) -> TracedModel:
     arms = Arms.of(count, [[0.0] * features] * count if features else None, [1.0] * count if payoff else None)
     anchor = ("baseline" if features else "intercept") if getattr(fn, "learns_its_unit", False) else None
-    return TracedModel(fn, schema, arms, anchor, edition)
+    return TracedModel(fn, schema, arms, anchor, edition, inference)
 
 
 def _regression(
-    family: str, arms: ArmsLike, context: TableLike, arm_features: TableLike, payoff: TableLike, **settings: Any
+    family: str,
+    arms: ArmsLike,
+    context: TableLike,
+    arm_features: TableLike,
+    payoff: TableLike,
+    inference: Method,
+    **settings: Any,
 ) -> Model:
     arms, schema = Arms.of(arms, arm_features, payoff), Schema.of(context)
     for name in ("noise_sd", "prior_sd"):
@@ -158,7 +176,13 @@ def _regression(
     settings |= {name: bool(settings[name]) for name in ("intercept", "shared_slope")}
     if not (settings["intercept"] or schema.width or arms.feature_names):
         raise ValueError("with intercept=False and no context there is nothing to learn; pass a context, or keep it")
-    return BuiltIn(Regression(family, schema, **settings), arms, schema, (family, settings))
+    regression = Regression(family, schema, **settings)
+    if regression.learns_its_unit and inference is not None:
+        raise ValueError(
+            "this model takes its priors' scale from the first outcomes, which only its exact method can do; leave "
+            "inference out, or give noise_sd or prior_sd"
+        )
+    return BuiltIn(regression, arms, schema, (family, settings), inference)
 
 
 @notes_given_settings
@@ -172,6 +196,7 @@ def linear(
     shared_slope: bool = False,
     arm_features: TableLike = None,
     payoff: TableLike = None,
+    inference: Method = None,
 ) -> Model:
     """Normal outcomes whose mean is linear in the context, with an intercept and slopes for each arm.
 
@@ -187,6 +212,7 @@ def linear(
         shared_slope: whether all arms have the same slopes.
         arm_features: a row for each arm. Their slopes are shared, which gives a new arm a warm start.
         payoff: each arm's value per unit of outcome, such as its price.
+        inference: as for `bb.Model`.
 
     Returns:
         A `bb.Model`, which can be stored without its code.
@@ -196,7 +222,7 @@ def linear(
         'conjugate normal-inverse-gamma (exact)'
     """
     settings = {"noise_sd": noise_sd, "prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
-    return _regression("linear", arms, context, arm_features, payoff, **settings)
+    return _regression("linear", arms, context, arm_features, payoff, inference, **settings)
 
 
 @notes_given_settings
@@ -209,13 +235,14 @@ def logistic(
     shared_slope: bool = False,
     arm_features: TableLike = None,
     payoff: TableLike = None,
+    inference: Method = None,
 ) -> Model:
     """Outcomes of 0 or 1 whose logit is linear in the context. The arguments are those of `linear`.
 
     By default an intercept's prior standard deviation is 3 and a slope's is 1.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
-    return _regression("logistic", arms, context, arm_features, payoff, **settings)
+    return _regression("logistic", arms, context, arm_features, payoff, inference, **settings)
 
 
 @notes_given_settings
@@ -228,13 +255,14 @@ def poisson(
     shared_slope: bool = False,
     arm_features: TableLike = None,
     payoff: TableLike = None,
+    inference: Method = None,
 ) -> Model:
     """Counts whose log rate is linear in the context. The arguments are those of `linear`.
 
     By default an intercept's prior standard deviation is 5 and a slope's is 1.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
-    return _regression("poisson", arms, context, arm_features, payoff, **settings)
+    return _regression("poisson", arms, context, arm_features, payoff, inference, **settings)
 
 
 def _success_rates(context: None, arm: Array, position: Array, n_arms: int) -> None:
@@ -243,6 +271,7 @@ def _success_rates(context: None, arm: Array, position: Array, n_arms: int) -> N
     numpyro.sample("y", dist.Bernoulli(rate[position]))
 
 
-def bernoulli(arms: ArmsLike, *, payoff: TableLike = None) -> Model:
+@notes_given_settings
+def bernoulli(arms: ArmsLike, *, payoff: TableLike = None, inference: Method = None) -> Model:
     """Outcomes of 0 or 1 with no context: a Beta(1, 1) success rate for each arm, times its `payoff` if given."""
-    return BuiltIn(_success_rates, Arms.of(arms, None, payoff), Schema(), ("bernoulli", {}))
+    return BuiltIn(_success_rates, Arms.of(arms, None, payoff), Schema(), ("bernoulli", {}), inference)

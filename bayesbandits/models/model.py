@@ -18,15 +18,15 @@ from bayesbandits.data import Schema, TableLike, cells
 from bayesbandits.data.arms import Arms, ArmsLike
 from bayesbandits.data.outcomes import checked_names
 from bayesbandits.data.records import ArmTable, Label, Rows
+from bayesbandits.inference.automatic import gaussian_prior
 from bayesbandits.inference.history import History, chunks
-from bayesbandits.inference.laplace import Laplace
 from bayesbandits.inference.protocol import Density, Draws, Inference
 from bayesbandits.models.analysis.fingerprint import fingerprint
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.likelihood import Likelihood
 from bayesbandits.models.analysis.limits import TooLarge
 from bayesbandits.models.analysis.sites import Site, describe_sites, likelihood_in_words
-from bayesbandits.models.analysis.traced import TracedModel
+from bayesbandits.models.analysis.traced import METHODS, TracedModel
 from bayesbandits.models.analysis.tracing import REWARD, ModelFunction
 from bayesbandits.models.base import ONE_OUTCOME, BaseModel, Impossible
 from bayesbandits.models.outcome_checks import OutcomeChecks
@@ -38,7 +38,8 @@ class Model(BaseModel):
 
     The site `"y"` is the outcome. Planners maximise the deterministic site `"expected_reward"`, or else the mean
     of `"y"`. Sites in `numpyro.plate("arm", n_arms)` are per-arm. The function is traced once, and its structure
-    decides the belief: conjugate where that can be proven, and Laplace otherwise. Print the model to see which.
+    decides the belief: conjugate where that can be proven, and otherwise particles or a variational Gaussian. Print
+    the model to see which, and why.
 
     Args:
         fn: takes `(context, arm)`, and may also name `position`, `n_arms` and `features`. `arm` is the arm's
@@ -55,8 +56,9 @@ class Model(BaseModel):
             is absent or empty is left out of its row's likelihood, and `fn` must state `"expected_reward"`. A
             `numpyro.factor` or a site with `obs=` is part of the likelihood too, if it reads the context, the arm
             or an outcome.
-        inference: how rows become a belief: `"laplace"`, or an instance of your own `bb.Inference`. By default it is
-            exact where the model is conjugate, and Laplace otherwise.
+        inference: how rows become a belief: `"particles"`, `"variational"`, `"laplace"`, or an instance of your own
+            `bb.Inference`. By default it is exact where the model is conjugate, and otherwise the cheapest method
+            that is accurate.
 
     Raises:
         ValueError: if the function cannot be supported. The message names the site and the fix.
@@ -132,7 +134,8 @@ class Model(BaseModel):
             wider = self.with_arms(self.arms.padded(len(self.arms) + 1))._traced.prior
         except ValueError, TypeError:  # The function is written for this many arms.
             return False
-        return wider.inference.reuses_positions(self._traced.prior, wider)
+        prior, wider = map(in_float64(gaussian_prior), (self._traced.prior, wider))
+        return wider.inference.reuses_positions(prior, wider)
 
     @functools.cached_property
     def needed_columns(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -234,7 +237,7 @@ class Model(BaseModel):
 
     @in_float64
     def posterior_draws(self, belief: Belief, key: PRNGKeyArray, count: int, history: History | None = None) -> Draws:
-        """Draws of every site from a belief. With its history, the hyperparameters are integrated over."""
+        """Draws of every site from a belief."""
         draws = belief.inference.draws(belief, threefry_key(key), count, history)
         return draws._replace(values=draws.values | _derived(self._traced, draws.values))
 
@@ -301,18 +304,20 @@ class Model(BaseModel):
         self._traced.prior  # noqa: B018
 
 
-def _described(inference: Inference) -> dict[str, object]:
+def _described(inference: Inference | str) -> dict[str, object]:
     """A method's name, and those of its settings that are numbers or text."""
+    if isinstance(inference, str):
+        return {"name": inference.title(), "settings": {}}
     settings = {name: value for name, value in vars(inference).items() if isinstance(value, int | float | str)}
     return {"name": type(inference).__name__, "settings": settings}
 
 
-def _checked_inference(inference: object) -> Inference | None:
-    if inference is None or isinstance(inference, Inference):
+def _checked_inference(inference: object) -> Inference | str | None:
+    if inference is None or isinstance(inference, Inference) or (isinstance(inference, str) and inference in METHODS):
         return inference
-    if inference != "laplace":
-        raise ValueError(f"inference is {inference!r:.80}; pass 'laplace', an instance of a bb.Inference, or None")
-    return Laplace()
+    raise ValueError(
+        f"inference is {inference!r:.80}; pass one of {cells.listed(METHODS)}, an instance of a bb.Inference, or None"
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

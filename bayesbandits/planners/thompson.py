@@ -15,7 +15,8 @@ from bayesbandits.planners.protocol import Planner, Situation, check_setting
 class Thompson(Planner):
     """Play the best arm under one joint draw from the belief: LinTS on the linear belief, NeuralTS on the neural.
 
-    The propensity is exact between two arms whose difference is normal, and is estimated from draws otherwise.
+    The propensity is exact on particles and between two arms whose difference is normal, and is otherwise estimated
+    from draws.
 
     Attributes:
         scale: Multiplies the standard deviation of the draw. By default 1, or less for a neural belief.
@@ -39,6 +40,8 @@ class Thompson(Planner):
 
     def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         belief, available = situation.belief, situation.available
+        if (exact := belief.chances_of_best(situation.context, available, self._scale(belief))) is not None:
+            return exact
         ranking = belief.ranking(situation.context)
         if ranking is None:
             return super().probabilities(situation, key)

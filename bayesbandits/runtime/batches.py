@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from bayesbandits import step
+from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Status
 from bayesbandits.numerics import in_float64, same_types
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation
@@ -84,6 +85,7 @@ def _over_rows(
     """Run a task on each row of a situation whose `context` and `available` have a leading axis of rows."""
     columns: tuple[Array | np.ndarray, ...] = (situation.context, situation.available, *values)
     count, arms = situation.available.shape
+    draws = max(draws, situation.belief.values_per_arm if isinstance(situation.belief, Belief) else 1)
     fitting = max(1, _NUMBERS_PER_CHUNK // (arms * max(draws, situation.context.shape[-1] + 8)))
     size = min(_LARGE_CHUNK if in_turn or count > 4 * _SMALL_CHUNK else _SMALL_CHUNK, 1 << fitting.bit_length() - 1)
     shared, results = situation._replace(context=None, available=None), []  # type: ignore[arg-type]

@@ -108,10 +108,13 @@ class Learner:
         """Forget what the time up to `clock` calls for."""
         self.flush()
         factor = self.factor(clock - self.aged_to)
-        if self.live.forget(factor) == _UNHEALTHY:
-            raise ValueError(f"forgetting failed: {self.history.inference.failure}")
+        status = self.live.forget(factor)
+        if status == _UNHEALTHY:
+            raise ValueError(f"forgetting failed: {self.live.inference.failure}")
         self.history.discount(factor)
         self.aged_to = clock
+        if status == _DRIFTED and self.live.inference.wears_out:
+            self._refit()
 
     def undo_ageing(self, now: float) -> None:
         """Undo the forgetting after this time, which the clock has come back to."""
@@ -216,7 +219,7 @@ class Learner:
             outcome = outcomes.in_words(self.model.outcomes, feedback.row.outcomes)
             raise ValueError(
                 f"the outcome {outcome} of decision '{tag}-{number}' could not be learned: "
-                f"{self.history.inference.failure}. It was dropped and the last good belief kept; "
+                f"{self.live.inference.failure}. It was dropped and the last good belief kept; "
                 "nothing else was done, so repeat this call if it was about something else"
             )
         early = status == _DRIFTED and self.history.refit_due(True)
@@ -224,11 +227,14 @@ class Learner:
         self.history.append(feedback.row)
         self.learned += 1
         if self._refits and (early or self.history.refit_due()):
-            (belief, state), self._drifted = self.live.current(), False
-            try:
-                self.live.replace(self.history.refit(belief), state)
-            except ValueError as error:
-                warnings.warn(f"the belief could not be refitted, and stays as it was: {error}", stacklevel=2)
+            self._refit()
+
+    def _refit(self) -> None:
+        (belief, state), self._drifted = self.live.current(), False
+        try:
+            self.live.replace(self.history.refit(belief), state)
+        except ValueError as error:
+            warnings.warn(f"the belief could not be refitted, and stays as it was: {error}", stacklevel=2)
 
     def _no_arm(self, context: np.ndarray) -> ValueError:
         try:

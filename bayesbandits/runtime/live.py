@@ -51,7 +51,7 @@ class LiveState:
     @in_float64
     def set_up(self, planner: Planner, plan: PyTree, belief: Belief, state: PyTree) -> None:
         """Take on a planner and a belief, which may differ in shape from the last."""
-        packing, plan_packing = Packing.of((belief, state)), Packing.of(plan)
+        packing, plan_packing, self.inference = Packing.of((belief, state)), Packing.of(plan), belief.inference
         self._programs = programs_for(planner, packing, plan_packing, Sizes(belief.n_arms, self.width, self._outcomes))
         self.planner, self.plan = planner, jax.device_put(plan)
         self._packed_plan = place(plan_packing.pack(plan, np))
@@ -61,7 +61,9 @@ class LiveState:
         self.replace(belief, state)
 
     def replace(self, belief: Belief, state: PyTree) -> None:
-        """Go on from another belief and state of the same shapes."""
+        """Go on from another belief and state of the same shapes, or from a belief of another method."""
+        if belief.inference != self.inference:
+            self.set_up(self.planner, self.plan, belief, state)
         self._seal()
         self._unpacked = (belief, state)
 

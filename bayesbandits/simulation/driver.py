@@ -25,7 +25,8 @@ from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.simulation import executors
 from bayesbandits.simulation.entries import Entry, entries_of
-from bayesbandits.simulation.job import Job, blank_rows, bytes_of
+from bayesbandits.simulation.job import Job, bytes_of
+from bayesbandits.simulation.refits import blank_rows
 from bayesbandits.simulation.rounds import Played, Setup, run_seeds
 
 if TYPE_CHECKING:
@@ -131,6 +132,8 @@ def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, 
     state = planner.start(plan, entry.belief)
     aligned = np.array_equal(entry.env_positions, np.arange(len(entry.env.arms)))
     setup = jax.device_put(Setup(entry.env, entry.env_positions, plan, planner, width, aligned, entry.env_outcomes))
+    if entry.history.refits_singly:
+        return Job(entry, setup, state, rounds, [], 1, record)
     refits = entry.history.checkpoints(rounds)
     replay_bytes = bytes_of(blank_rows(entry.history, refits[-1])) if refits else 1
     widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, state)), _REPLAY_BYTES // replay_bytes)
@@ -164,12 +167,15 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
         return result
     labels = [label for entry in entries for label in entry.model.arms.live.labels]
     numeric = all(isinstance(label, int | float) for label in labels)
-    return result.assign(
-        {name: (dims, np.full(shape, np.nan)) for name in sorted(outcomes)},
-        arm=(dims, np.empty(shape, np.array(labels).dtype if numeric else object)),
-        position=(dims, np.empty(shape, np.int32)),
-        context=((*dims, "column"), np.full((*shape, schema.width), np.nan)),
-    ).assign_coords(column=list(schema.names))
+    return (
+        result.assign({name: (dims, np.full(shape, np.nan)) for name in sorted(outcomes)})
+        .assign(
+            arm=(dims, np.empty(shape, np.array(labels).dtype if numeric else object)),
+            position=(dims, np.empty(shape, np.int32)),
+            context=((*dims, "column"), np.full((*shape, schema.width), np.nan)),
+        )
+        .assign_coords(column=list(schema.names))
+    )
 
 
 def _store(result: xr.Dataset, where: tuple[int, slice], played: Played, entry: Entry) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import operator
 from collections.abc import Callable
 
@@ -11,18 +10,14 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Rows, Status
-from bayesbandits.inference.history import History
 from bayesbandits.jax_internals import calls_lapack
 from bayesbandits.linalg import LAPACK_TURN
-from bayesbandits.numerics import in_float64, padded_size
+from bayesbandits.numerics import in_float64
 from bayesbandits.simulation import rounds as compiled
 from bayesbandits.simulation.entries import Entry
+from bayesbandits.simulation.refits import OwnHistory, SharedSchedule
 from bayesbandits.simulation.rounds import BLOCK, Played, Setup
-
-# The shortest buffer of rows that a refit is compiled for.
-_LEAST_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +40,7 @@ class Job:
         runs = compiled.begin.eval_shape(*start)
         programs = [compiled.begin.lower(*start), compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0))]
         if self.refits:
-            programs.append(self._histories().program(runs.belief))
+            programs.append(SharedSchedule(self.entry.history, self.refits, self.chunk).program(runs.belief))
         return programs
 
     @in_float64
@@ -58,18 +53,18 @@ class Job:
         padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
         with LAPACK_TURN:
             runs = jax.block_until_ready(compiled.begin(self.setup, self.entry.belief, self.state, padded))
-        histories, kept = self._histories() if self.refits else None, []
-        for first, last in itertools.pairwise(sorted({*range(0, self.rounds, BLOCK), *self.refits, self.rounds})):
+        histories, kept, first = self._histories(), [], 0
+        while first < self.rounds:
+            count = min(BLOCK - first % BLOCK, self.rounds - first, histories.until_refit(first))
             with LAPACK_TURN if self._rounds_call_lapack else contextlib.nullcontext():
-                runs, log, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(last - first))
-                played = Played._make(np.asarray(part)[: last - first].swapaxes(0, 1) for part in log)
+                runs, log, done, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(count))
+                played = Played._make(np.asarray(part)[: int(done)].swapaxes(0, 1) for part in log)
             self._check(played, np.asarray(healthy), runs.state, first_run, first)
-            if histories and last <= self.refits[-1]:
-                histories.append(self._rows(played))
-                if last in self.refits:
-                    runs = runs._replace(belief=histories.refit(runs.belief))
+            first += int(done)
+            if first < self.rounds and histories.wants_rows(first):
+                runs = runs._replace(belief=histories.after(self._rows(played), runs.belief, first))
             kept.append([np.array(part[:size]) for part in played[: None if self.record else 1]])
-            tick(size * (last - first))
+            tick(size * int(done))
         parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
         return Played(*parts) if self.record else Played(parts[0], *[np.empty(0)] * 3)
 
@@ -77,8 +72,9 @@ class Job:
     def _rounds_call_lapack(self) -> bool:
         return calls_lapack(self.programs[1])
 
-    def _histories(self) -> Histories:
-        return Histories(self.entry.history, self.refits[-1], self.chunk)
+    def _histories(self) -> SharedSchedule | OwnHistory:
+        history = self.entry.history
+        return OwnHistory(history) if history.refits_singly else SharedSchedule(history, self.refits, self.chunk)
 
     def _rows(self, played: Played) -> Rows:
         value = self.entry.model.arms.table.value[played.arm]
@@ -110,41 +106,6 @@ class Job:
             else:
                 cause = "the environment's rewards are not finite; check its `rewards`, or narrow the model's priors"
             raise ValueError(f"{name!r} failed in run {first_run + run} by round {round}: {cause}")
-
-
-def blank_rows(history: History, rounds: int) -> Rows:
-    """One run's rows before its first round. They are padded to their final length, so refits compile once."""
-    held = history.rows
-    return held.padded(padded_size(len(held.arm) + rounds, _LEAST_ROWS))
-
-
-class Histories:
-    """The rows of a chunk's runs, stacked, for beliefs that are refitted at shared checkpoints.
-
-    Each run has the rows of the history that it starts from, and then up to `rounds` of its own.
-    """
-
-    def __init__(self, history: History, rounds: int, runs: int) -> None:
-        self.rows, self.folded = jax.tree.map(
-            lambda leaf: np.repeat(np.asarray(leaf)[None], runs, axis=0), (blank_rows(history, rounds), history.folded)
-        )
-        self._held = len(history.rows.arm)
-
-    def append(self, rows: Rows) -> None:
-        """Add a block of rounds, runs first."""
-        start, self._held = self._held, self._held + rows.arm.shape[1]
-        for buffer, part in zip(self.rows, rows, strict=True):
-            buffer[:, start : self._held] = part
-
-    def refit(self, beliefs: Belief) -> Belief:
-        """The beliefs, relinearised on their rows."""
-        # JAX may read the buffers in place, so it must finish before they change.
-        with LAPACK_TURN:
-            return jax.block_until_ready(compiled.refit(beliefs, self.rows, self.folded))
-
-    def program(self, beliefs: Belief) -> jax.stages.Lowered:
-        """The lowered program that `refit` calls."""
-        return compiled.refit.lower(beliefs, self.rows, self.folded)
 
 
 def bytes_of(tree: PyTree) -> int:

@@ -150,21 +150,32 @@ def begin(setup: Setup, belief: Belief, state: PyTree, seeds: Int[Array, "runs 2
 
 
 @functools.partial(jax.jit, donate_argnames="runs")
-def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, Played, Array]:
-    """Play `count` rounds, at most `BLOCK`. Returns the runs, their rounds (time first) and their beliefs' health."""
+def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, Played, Array, Array]:
+    """Play `count` rounds, at most `BLOCK`, or until a belief has worn out.
+
+    Returns the runs, their rounds (time first), the number of those, and the beliefs' health.
+    """
     size = len(runs.env_stream)
     traced = jax.jit(lambda runs, round: _over_runs(lambda run: play_round(setup, run, round), size)(runs))
 
-    def play(index: Array, carry: tuple[Run, Played]) -> tuple[Run, Played]:
-        runs, played = traced(carry[0], first + index)
+    inference = runs.belief.inference
+
+    def goes_on(carry: tuple[Array, Run, Played]) -> Array:
+        index, runs, _ = carry
+        is_worn = _over_runs(inference.drifted, size)(runs.belief).any() if inference.wears_out else False
+        return (index < count) & ~((index > 0) & is_worn)
+
+    def play(carry: tuple[Array, Run, Played]) -> tuple[Array, Run, Played]:
+        index, runs, log = carry
+        runs, played = traced(runs, first + index)
         store = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return runs, jax.tree.map(store, carry[1], same_types(played, carry[1]))
+        return index + 1, runs, jax.tree.map(store, log, same_types(played, log))
 
     number = jnp.zeros((BLOCK, size))
     outcomes, contexts = (jnp.zeros((BLOCK, size, width)) for width in (len(setup.outcomes), setup.width))
     log = Played(number, number.astype(jnp.int32), outcomes, contexts)
-    runs, log = jax.lax.fori_loop(0, count, play, (runs, log))
-    return runs, log, _over_runs(lambda belief: belief.inference.healthy(belief), size)(runs.belief)
+    count, runs, log = jax.lax.while_loop(goes_on, play, (jnp.zeros((), int), runs, log))
+    return runs, log, count, _over_runs(inference.healthy, size)(runs.belief)
 
 
 @jax.jit

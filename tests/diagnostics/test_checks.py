@@ -6,7 +6,7 @@ import xarray as xr
 from scipy import stats
 
 import bayesbandits as bb
-from bayesbandits.diagnostics.approximation import pareto_smoothed
+from bayesbandits.diagnostics.reference import pareto_smoothed
 
 
 def said(diagnosis, check):

@@ -33,6 +33,11 @@ def is_flat(law: dist.Distribution) -> bool:
     return isinstance(law, dist.ImproperUniform) or (isinstance(law, dist.MaskedDistribution) and law._mask is False)
 
 
+def flat_sd(law: dist.Distribution) -> float:
+    """The sd of the normal on the unconstrained scale that makes a flat prior proper."""
+    return FLAT_SD if is_unbounded(law) else FLAT_CONSTRAINED_SD
+
+
 def scalar_support(law: dist.Distribution) -> constraints.Constraint:
     """The constraint on each entry."""
     support = law.support

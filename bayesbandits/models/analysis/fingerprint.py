@@ -1,6 +1,7 @@
 """Numbers that tell one model from another: its densities at fixed points, the same under any version of JAX."""
 
 import functools
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from bayesbandits.beliefs.structure import Play, Values
 from bayesbandits.data import Schema
 from bayesbandits.data.records import ArmTable
 from bayesbandits.models.analysis.joint import Joint
-from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION
+
+if TYPE_CHECKING:
+    from bayesbandits.models.analysis.traced import TracedModel
 
 # How many contexts mix levels and empty cells pseudo-randomly. Further ones go through each column's levels in turn.
 _MIXED = 48
@@ -33,7 +36,9 @@ def fingerprint(traced: TracedModel, arms: ArmTable, is_custom: bool) -> dict[st
         numbers = np.asarray(_probe(traced, arms, *_first_plays(schema, len(arms.value))))
         return {"densities": np.nan_to_num(numbers, True, -1e300, 1e300, -1e300).tolist()}
     # arcsinh compresses the numbers, so that a huge one does not swamp the others in a sum.
-    numbers = np.nan_to_num(np.arcsinh(_probe(traced, arms, *_plays(schema, len(arms.value)))), True, -1.5, 2.5, -2.5)
+    numbers = np.nan_to_num(
+        np.arcsinh(_probe(traced, arms, *probing_plays(schema, len(arms.value)))), True, -1.5, 2.5, -2.5
+    )
     places = np.arange(len(numbers))
     found = {"densities": np.bincount(places % _MOST_STORED, numbers * (2 + np.sin(places))).tolist()}
     if is_custom:
@@ -54,7 +59,7 @@ def _contexts(schema: Schema, reach: np.ndarray) -> np.ndarray:
     return contexts
 
 
-def _plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
+def probing_plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
     """The contexts and positions to probe, which cover every level and every arm."""
     levels = [len(column.levels or ()) for column in schema.columns]
     contexts = _contexts(schema, np.full((max(levels, default=0) + _MIXED if schema.width else 1, 1), 2.0))
@@ -74,7 +79,7 @@ def _first_plays(schema: Schema, arms: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _probe(traced: TracedModel, arms: ArmTable, contexts: Array, positions: Array) -> Array:
+def _probe(traced: "TracedModel", arms: ArmTable, contexts: Array, positions: Array) -> Array:
     joint = traced.joint
     is_first = joint.edition == FIRST_EDITION
 
@@ -116,7 +121,7 @@ def _compound_terms(joint: Joint, values: Values, play: Play) -> tuple[Array, Ar
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _far_rewards(traced: TracedModel, arms: ArmTable, contexts: Array, positions: Array) -> Array:
+def _far_rewards(traced: "TracedModel", arms: ArmTable, contexts: Array, positions: Array) -> Array:
     joint = traced.joint
 
     def one(shift: Array, context: Array, position: Array) -> Array:

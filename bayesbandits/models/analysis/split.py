@@ -11,7 +11,8 @@ import numpyro.distributions as dist
 from jaxtyping import Array, PyTree
 
 from bayesbandits.beliefs.gaussian import Params
-from bayesbandits.beliefs.structure import BetaPrior, Form, Hyper, Indices, NoisePrior, Play, Structure, Values
+from bayesbandits.beliefs.particles import Unconstrained
+from bayesbandits.beliefs.structure import Form, Hyper, Indices, NoisePrior, Play, RatePrior, Structure, Values
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.forms import Forms, frontier, is_monotone, rises_with
 from bayesbandits.models.analysis.joint import Joint
@@ -149,8 +150,7 @@ class Split:
                     return self.part((fields["loc"], fields["scale"]), joint)
                 parameters = self.part((self.stated.weights[at], fields["loc"], fields["scale"]), joint)
                 return lambda *arguments: _if_counted(*parameters(*arguments))
-        # With these, `Laplace.update` keeps the row's own curvature. One signal cannot stand for several terms.
-        return (lambda *_: (jnp.zeros(()), jnp.ones(()))) if joint.compound else None
+        return None
 
     def likelihood(self, joint: Joint, normalised: bool) -> tuple[Callable[..., Array], bool]:
         """The log likelihood, and whether it is a GLM's.
@@ -218,9 +218,11 @@ def structure_of(
     *,
     payoff: bool,
     log_likelihood: Callable[..., Array],
-    conjugate: BetaPrior | NoisePrior | None,
+    conjugate: RatePrior | NoisePrior | None,
     normal_prior: bool,
     rescaling: bool,
+    is_glm: bool,
+    unconstrained: Callable[[], Unconstrained],
     recipe: tuple[Callable[..., Structure], tuple[object, ...]],
 ) -> Structure:
     """Assemble the structure. `payoff` says whether the arms have one; the other keywords are its fields."""
@@ -261,5 +263,7 @@ def structure_of(
         conjugate=conjugate,
         normal_prior=normal_prior,
         rescaling=rescaling,
+        is_glm=is_glm and sum(split.sizes) == 1,
+        unconstrained=unconstrained,
         recipe=recipe,
     )

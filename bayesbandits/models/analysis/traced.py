@@ -1,5 +1,6 @@
-"""A traced model, and its inference method: conjugate where that can be proven, and Laplace otherwise."""
+"""A traced model, and its inference method: conjugate where that can be proven, and else chosen by its structure."""
 
+import dataclasses
 import functools
 import uuid
 import weakref
@@ -9,28 +10,35 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Context, Moments, PerArm
-from bayesbandits.beliefs.structure import BetaPrior, Form, NoisePrior, Play, Values, outcome_moments, over_arms
+from bayesbandits.beliefs.structure import NoisePrior, Play, RatePrior, Values, outcome_moments, over_arms
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.records import ArmTable, Rows
-from bayesbandits.inference.beta import BetaBernoulli
+from bayesbandits.inference.automatic import MOST_PARAMETERS, AutomaticParticles
 from bayesbandits.inference.laplace import Laplace
 from bayesbandits.inference.linear import LinearGaussian, NormalInverseGamma
-from bayesbandits.inference.protocol import Inference
+from bayesbandits.inference.mixture import Mixture
+from bayesbandits.inference.particles import Particles
+from bayesbandits.inference.protocol import INVALID_PRIOR, Inference
+from bayesbandits.inference.rates import BetaBernoulli, GammaPoisson
+from bayesbandits.inference.variational import Variational
 from bayesbandits.models.analysis import densities
-from bayesbandits.models.analysis.forms import Forms, power_of
+from bayesbandits.models.analysis.conjugacy import noise_prior, rate_prior
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.overruns import refuse_overruns
 from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
 from bayesbandits.models.analysis.roles import find_hypers
+from bayesbandits.models.analysis.scales import find_scales
 from bayesbandits.models.analysis.split import Local, Split, has_normal_prior, localise, structure_of
 from bayesbandits.models.analysis.tracing import ModelFunction, plate_levels
-from bayesbandits.models.base import EDITION, FIRST_EDITION, ONE_OUTCOME
-from bayesbandits.numerics import in_float64, is_key, named_leaves, threefry_key
+from bayesbandits.models.analysis.unconstrained import UnconstrainedModel
+from bayesbandits.models.base import EDITION, FIRST_EDITION, LAPLACE_EDITION, ONE_OUTCOME
+from bayesbandits.numerics import in_float64, is_key, threefry_key
+
+METHODS = ("laplace", "variational", "particles")
 
 # This process's traced models by token, so that unpickling one that is already here does not trace it again.
 _traced_models: weakref.WeakValueDictionary[str, TracedModel] = weakref.WeakValueDictionary()
@@ -44,7 +52,7 @@ class _Arguments(NamedTuple):
     arms: Arms
     anchor: str | None
     edition: int
-    inference: Inference | None
+    inference: Inference | str | None
     outcomes: tuple[str, ...]
 
 
@@ -65,7 +73,7 @@ class TracedModel:
         arms: Arms,
         anchor: str | None = None,
         edition: int = EDITION,
-        inference: Inference | None = None,
+        inference: Inference | str | None = None,
         outcomes: tuple[str, ...] = ONE_OUTCOME,
     ) -> None:
         """With `anchor`, the first outcomes set the priors' scale, and the location of the site of that name."""
@@ -73,12 +81,16 @@ class TracedModel:
         self._token = uuid.uuid4().hex
         _traced_models[self._token] = self
         self.joint = joint = _with_unseen_levels(function, schema, arms, outcomes, edition)
-        if inference is not None or joint.compound or not self._try_beta():
+        is_exact = inference is None and self._use_rates()
+        if not is_exact:
             hypers, rescaling = find_hypers(joint)
             self._use(localise(joint, hypers, joint.constrain))
-            self._use_normal(rescaling, anchor, may_be_exact=inference is None)
-        if inference not in (None, self.inference):
-            self.inference, self.method = inference, repr(inference)
+            is_exact = self._use_normal(rescaling, anchor, may_be_exact=inference is None)
+        if is_exact:
+            self.method = f"conjugate {self.inference.name} (exact)"
+        else:
+            self.inference, reason = self._approximate(inference)
+            self.method = f"{self.inference.name or repr(self.inference)}, {reason}"
 
     def __reduce__(self) -> tuple[Callable[[str, _Arguments], TracedModel], tuple[str, _Arguments]]:
         # A traced program cannot be pickled, so another process traces the function again, once.
@@ -89,12 +101,13 @@ class TracedModel:
     def prior(self) -> Belief:
         """The prior belief, on the arms that were traced. `Model.prior` replaces those with its own."""
         belief = self.inference.prior(self, self._arguments.arms.table)
-        if not all(np.isfinite(leaf).all() for leaf in named_leaves(belief).values()):
-            raise ValueError(
-                f"the priors of {self.joint.latent} have no finite mode; check that their scales are positive "
-                "and their covariances positive definite (add a small number to the diagonal)"
-            )
+        if not all(np.isfinite(leaf).all() for leaf in self.inference.to_arrays(belief).values()):
+            raise ValueError(INVALID_PRIOR)
         return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), belief)
+
+    def no_rows(self) -> Rows[np.ndarray]:
+        none = Rows.of(np.empty((0, self.joint.schema.width)), np.empty(0, int), np.empty(0), np.empty(0))
+        return none._replace(outcomes=np.empty((0, len(self.joint.outcomes))))
 
     def sample_prior(self, key: PRNGKeyArray) -> Values:
         return self.joint.sample(threefry_key(key))
@@ -122,11 +135,10 @@ class TracedModel:
         self.reads_features = local.program.reads(inputs.features)
 
     def _build(
-        self, normalised: bool, *, normal_prior: bool, rescaling: bool, conjugate: BetaPrior | NoisePrior | None
-    ) -> bool:
-        """Set `structure`, and return whether the likelihood is a GLM's."""
-        likelihood, is_glm = self.split.likelihood(self.joint, normalised)
-        self.structure = structure_of(
+        self, is_linear: bool, normal_prior: bool, rescaling: bool, conjugate: RatePrior | NoisePrior | None
+    ) -> None:
+        likelihood, is_glm = self.split.likelihood(self.joint, normalised=not is_linear)
+        self.structure = structure = structure_of(
             self.joint,
             self._local,
             self.split,
@@ -135,79 +147,55 @@ class TracedModel:
             conjugate=conjugate,
             normal_prior=normal_prior,
             rescaling=rescaling,
+            is_glm=is_glm,
+            unconstrained=functools.cache(self._unconstrained),
             recipe=(getattr, (self, "structure")),
         )
-        return is_glm
+        if rescaling:
+            scaling = find_scales(structure, self._arguments.arms.table, self.joint.schema)
+            self.structure = dataclasses.replace(structure, scaling=scaling)
 
-    def _try_beta(self) -> bool:
-        """Choose Beta-Bernoulli if each arm's success rate has a Beta prior and is the only unknown."""
-        joint, (name, *others) = self.joint, self.joint.latent
-        prior, outcome = densities.core(joint.stated.priors[name]), densities.core(joint.stated.outcome)
-        shaped = not others and not joint.stated.factors and np.prod(joint.sites[name].shape) == joint.n_arms
-        if not (
-            shaped
-            and type(prior) in (dist.Beta, dist.Uniform)
-            and type(outcome) in (dist.BernoulliProbs, dist.BinomialProbs)
-        ):
+    @in_float64
+    def _unconstrained(self) -> UnconstrainedModel:
+        return UnconstrainedModel(self.joint, self.roles, self.structure)
+
+    def _use_rates(self) -> bool:
+        """Choose a conjugate belief about each arm's rate, if there is one."""
+        local, prior = rate_prior(self.joint) or (None, None)
+        if local is None or prior is None or (prior.of_events and self.joint.edition <= LAPLACE_EDITION):
             return False
-        self._use(localise(joint, set(), lambda values: values))
-        forms, (chance, reward) = (
-            Forms(self._local.program, self._local.program.inputs[2]),
-            (self.split.inner.probs, self.split.reward_atom),
-        )
-        if self.roles.sizes != (0, 0, 1) or forms[chance] != Form.COPY or forms[reward] > Form.AFFINE:
-            return False
-        first, second = (("low", "high"), ("concentration1", "concentration0"))[type(prior) is dist.Beta]
-        law = densities.core(joint.prior(name, {}))
-        pair = [np.broadcast_to(getattr(law, field), joint.sites[name].shape).ravel() for field in (first, second)]
-        if type(prior) is dist.Uniform and not (np.all(pair[0] == 0) and np.all(pair[1] == 1)):
-            return False
-        shapes = np.stack(pair, 1).astype(float) if type(prior) is dist.Beta else np.ones((joint.n_arms, 2))
-        single_trials = type(outcome) is dist.BernoulliProbs and joint.stated.weight is None
-        self._build(True, normal_prior=False, rescaling=False, conjugate=BetaPrior(shapes, single_trials))
-        self.inference, self.method = BetaBernoulli(), "conjugate Beta-Bernoulli (exact)"
+        self._use(local)
+        self._build(False, normal_prior=False, rescaling=False, conjugate=prior)
+        self.inference = GammaPoisson() if prior.of_events else BetaBernoulli()
         return True
 
-    def _use_normal(self, rescaling: bool, anchor: str | None, may_be_exact: bool) -> None:
-        """Choose a method with a normal belief: a conjugate one if the model is linear-Gaussian, or else Laplace."""
-        normal_prior, hypers = has_normal_prior(self.joint, self.roles), list(self.roles.hyper)
+    def _use_normal(self, rescaling: bool, anchor: str | None, may_be_exact: bool) -> bool:
+        """Build the structure, and choose a conjugate method if the model is linear-Gaussian."""
+        normal_prior, hypers = has_normal_prior(self.joint, self.roles), self.roles.hyper
         linear = may_be_exact and normal_prior and self.split.is_linear_normal
-        noise = self._conjugate_noise(anchor) if linear and len(hypers) == 1 and not rescaling else None
-        conjugate = linear and (not hypers or noise is not None)
-        is_glm = self._build(not conjugate, normal_prior=normal_prior, rescaling=rescaling, conjugate=noise)
-        if noise is not None:
-            self.inference, self.method = NormalInverseGamma(), "conjugate normal-inverse-gamma (exact)"
-        elif conjugate:
-            self.inference, self.method = LinearGaussian(), "conjugate linear-Gaussian (exact)"
-        else:
-            self.inference = Laplace()
-            self.method = "Laplace for a GLM" if is_glm and self.structure.indices == 1 else "general Laplace"
-            self.method += f", with {', '.join(hypers)} fitted by marginal likelihood" if hypers else ""
+        may_scale = linear and len(hypers) == 1 and not rescaling
+        noise = noise_prior(self.joint, self.roles, self.split, anchor) if may_scale else None
+        is_exact = linear and (not hypers or noise is not None)
+        self._build(is_exact, normal_prior, rescaling, noise)
+        if is_exact:
+            self.inference = LinearGaussian() if noise is None else NormalInverseGamma()
+        return is_exact
 
-    def _conjugate_noise(self, anchor: str | None) -> NoisePrior | None:
-        """The noise's prior, if the one hyperparameter is a variance or a precision that scales all the rest."""
-        joint, (name,) = self.joint, self.roles.hyper
-        kind, base = type(joint.stated.priors[name]), joint.variables[name]
-        if kind not in (dist.InverseGamma, dist.Gamma) or joint.sites[name].shape or joint.stated.factors:
-            return None
-        power = 1 if kind is dist.InverseGamma else -1
-        others = [law for other, law in joint.stated.priors.items() if other != name]
-        for law in map(densities.core, [*others, joint.stated.outcome]):
-            if (
-                type(law) is not dist.Normal
-                or name in joint.parents(law.loc)
-                or power_of(joint.program, law.scale, base) != power / 2
-            ):
-                return None
-        if name in joint.parents(joint.stated.reward) or self.split.forms[self.split.reward_atom] > Form.AFFINE:
-            return None
-        law, anchored = joint.prior(name, {}), None
-        if anchor is not None:
-            marks = self.roles.pack(
-                {site: jnp.full(shape.shape, site == anchor, float) for site, shape in joint.free_shapes.items()}
-            )[1]
-            anchored = tuple(marks.own[0].tolist()), tuple(marks.shared.tolist())
-        return NoisePrior(float(law.concentration), float(law.rate), power, anchored)
+    def _approximate(self, asked: Inference | str | None) -> tuple[Inference, str]:
+        """The method for a model that is not conjugate, or whose user has named one, and the reason for it."""
+        structure, (hypers, shared, own) = self.structure, self.roles.sizes
+        size, gaussian = hypers + shared + self.joint.n_arms * own, Mixture() if hypers else Variational()
+        if isinstance(asked, Inference):
+            return asked, "as asked"
+        if asked is not None:
+            return {"laplace": Laplace(), "variational": gaussian, "particles": Particles()}[asked], "as asked"
+        if self.joint.edition <= LAPLACE_EDITION:
+            return Laplace(), "as it was when this agent was stored"
+        if structure.is_glm and structure.normal_prior and not hypers:
+            return gaussian, "as this is a GLM with normal priors"
+        if size > MOST_PARAMETERS:
+            return gaussian, f"as {size:,} parameters are too many for particles"
+        return AutomaticParticles(), f"as there are only {size} parameters; a Gaussian takes over once it is as good"
 
 
 def _restored(token: str, arguments: _Arguments) -> TracedModel:

@@ -1,0 +1,85 @@
+"""A mixture of normal beliefs, each for one value of the spreads and the noise."""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from bayesbandits.beliefs.laplace import LaplaceBelief
+from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
+from bayesbandits.beliefs.structure import Parametric
+from bayesbandits.numerics import pytree
+
+
+@pytree
+class MixtureBelief(Parametric):
+    """The components sit at quadrature nodes of the hyperparameters' posterior, as in INLA."""
+
+    stacked: LaplaceBelief  # the components on a leading axis, without their arms
+    node_weights: Float[Array, " components"]
+    gained: Float[Array, " components"]  # each one's log density of the rows since the nodes were placed
+
+    @property
+    def weights(self) -> Float[Array, " components"]:
+        """The components' probabilities."""
+        return jax.nn.softmax(jnp.log(self.node_weights) + self.gained)
+
+    @property
+    def leading(self) -> LaplaceBelief:
+        """The most probable component."""
+        return self.component(jnp.argmax(self.weights))
+
+    def component(self, index: Int[Array, ""]) -> LaplaceBelief:
+        """One of the components."""
+        return jax.tree.map(lambda part: jnp.asarray(part)[index], self.stacked).replace(arms=self.arms)
+
+    def drawn(self, key: PRNGKeyArray) -> LaplaceBelief:
+        """A component, drawn by its weight."""
+        return self.component(jax.random.categorical(key, jnp.log(self.node_weights) + self.gained))
+
+    def each[T](self, function: Callable[[LaplaceBelief], T]) -> T:
+        """`function` of every component, stacked."""
+        return jax.vmap(lambda component: function(component.replace(arms=self.arms)))(self.stacked)
+
+    def moments(self, context: Context) -> Moments:
+        return self._mixed(self.each(lambda component: component.moments(context)))
+
+    @jax.jit
+    def predict(self, context: Context) -> tuple[Moments, Moments]:
+        reward, outcome = jax.lax.map(lambda each: each.replace(arms=self.arms).predict(context), self.stacked)
+        return self._mixed(reward), self._mixed(outcome)
+
+    def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
+        first, second = jax.random.split(key)
+        return self.drawn(first).draw(second, context, scale)
+
+    def scores(self, context: Context) -> Scores:
+        weights, found = self.weights, self.each(lambda component: component.scores(context))
+        mean = jnp.sum(weights[:, None] * found.mean, 0)
+
+        def side_by_side(*loadings: Array) -> Array:
+            weighted = jnp.sqrt(weights)[:, None, None] * jnp.concatenate(loadings, -1)
+            return weighted.swapaxes(0, 1).reshape(self.n_arms, -1)
+
+        shared, own = side_by_side(found.shared, (found.mean - mean)[..., None]), side_by_side(found.own)
+        return Scores(mean, shared, own, jnp.exp(jnp.sum(weights[:, None] * jnp.log(found.noise), 0)))
+
+    def rewards(self, context: Context, scores: PerArm) -> PerArm:
+        return self.leading.rewards(context, scores)
+
+    def best_rewards(self, context: Context, scores: PerArm, reach: PerArm) -> PerArm:
+        return self.leading.best_rewards(context, scores, reach)
+
+    def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
+        return self.leading.log_likelihood(context, scores, outcome)
+
+    def successors(self, context: Context, arm: Array, pulls: float = 1.0) -> tuple[Self, Float[Array, " nodes"]]:
+        following, chances = self.each(lambda component: component.successors(context, arm, pulls))
+        return jax.vmap(lambda each: self.replace(stacked=each), 1)(following.replace(arms=None)), chances[0]
+
+    def _mixed(self, found: Moments) -> Moments:
+        weights = self.weights[:, None]
+        mean = jnp.sum(weights * found.mean, 0)
+        return Moments(mean, jnp.sqrt(jnp.sum(weights * (found.sd**2 + (found.mean - mean) ** 2), 0)))

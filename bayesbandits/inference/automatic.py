@@ -1,0 +1,225 @@
+"""The default for a small model: particles, until a variational Gaussian is measured to decide as they do."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Self
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, PyTree
+
+from bayesbandits.beliefs.particles import ParticleBelief
+from bayesbandits.beliefs.protocol import Belief
+from bayesbandits.beliefs.structure import Parametric, Structure
+from bayesbandits.data.records import Rows
+from bayesbandits.inference import agreement
+from bayesbandits.inference.evidence import Evidence, EvidenceHistory, on_host
+from bayesbandits.inference.history import History, checked, padded
+from bayesbandits.inference.mixture import Mixture
+from bayesbandits.inference.particles import Particles
+from bayesbandits.inference.variational import Variational
+from bayesbandits.numerics import in_float64, with_named_leaves
+
+# A model with more parameters is left to the Gaussian from the start.
+MOST_PARAMETERS = 128
+# Particles are cheap on fewer rows than this, and a Gaussian that agrees by chance may soon stop agreeing.
+FIRST_HANDOVER = 1000
+_CONTEXTS = 32
+
+
+class _Automatic:
+    def history(self, belief: Parametric, width: int) -> AutomaticHistory:
+        return AutomaticHistory(belief, width)
+
+
+class AutomaticVariational(_Automatic, Variational):
+    """The Gaussian that particles have handed over to."""
+
+
+class AutomaticMixture(_Automatic, Mixture):
+    """The same, for a model with hyperparameters."""
+
+
+class AutomaticParticles(_Automatic, Particles):
+    """Particles that may hand over."""
+
+    def from_arrays(self, prior: ParticleBelief, arrays: Mapping[str, np.ndarray]) -> Parametric:  # type: ignore[override]
+        return super().from_arrays(prior, arrays) if "points" in arrays else with_named_leaves(_like(prior), arrays)
+
+
+_PARTICLES = AutomaticParticles()
+
+
+def gaussian_method(structure: Structure) -> Variational | Mixture:
+    """The method that particles hand over to."""
+    return AutomaticMixture() if structure.hypers else AutomaticVariational()
+
+
+def gaussian_prior(belief: Belief) -> Belief:
+    """The prior that a belief has, or would have after handing over."""
+    if belief.inference != _PARTICLES or not isinstance(belief, Parametric):
+        return belief
+    return gaussian_method(belief.structure).started(belief.arms, belief.structure)
+
+
+class AutomaticHistory(EvidenceHistory):
+    """The Gaussian's history, which also says which of the two beliefs decides.
+
+    That is chosen at the scheduled row counts. Particles are tried again only after arms have changed or rows have
+    been forgotten, since more rows alone bring a posterior closer to normal.
+    """
+
+    refits_singly = True
+
+    @in_float64
+    def __init__(self, belief: Parametric, width: int) -> None:
+        # Whether the Gaussian has been measured, and nothing since could have made it worse.
+        self._trusted = False
+        self._has_particles = isinstance(belief, ParticleBelief)
+        if not isinstance(belief, ParticleBelief):
+            super().__init__(gaussian_method(belief.structure), belief, width)
+            return
+        History.__init__(self, gaussian_method(belief.structure), width)
+        # A Gaussian takes long to compile, so there is none until it is needed. The prior particles stand in.
+        self._first, self._reference = belief, None  # type: ignore[assignment]
+        self._folded = on_host(belief.target.folded * float(belief.target.share))
+        if belief.count:
+            fitted = self.inference.refit(gaussian_prior(belief), padded(belief.target.known), self._folded)
+            self._reference, self._folded = on_host((fitted, self.inference.evidence(fitted)))
+
+    def start(self, prior: Belief) -> Belief:
+        if not self.folded.weight > 0:
+            return prior
+        return (
+            self._particles(self._reference, self.rows.take(slice(0))) if self._has_particles else super().start(prior)
+        )
+
+    def refit_due(self, drifted: ArrayLike = False) -> bool:
+        return (bool(drifted) or self.count >= self.due) if self._has_particles else super().refit_due(drifted)
+
+    @in_float64
+    def refit[B: Belief](self, belief: B) -> B:
+        is_scheduled = self.count >= self.due
+        if not self._has_particles:
+            belief = super().refit(belief)
+        elif _PARTICLES.drifted(belief):
+            belief = checked(_PARTICLES.refit(belief, None, None))
+        return self._chosen(belief) if is_scheduled else belief
+
+    @in_float64
+    def learn[B: Belief](self, belief: B, rows: Rows) -> B:
+        is_scheduled = self.count + len(rows.arm) >= self.due
+        if not self._has_particles:
+            belief = super().learn(belief, rows)
+        elif len(rows.arm):
+            belief = checked(_PARTICLES.learn(belief, rows))
+            if self._leaving(len(rows.arm)):
+                self._refit_reference(belief, Rows.joined([self.rows, rows]).take(slice(-self.capacity, None)))
+            self._store(Rows._make(map(np.asarray, rows)), None)
+        return self._chosen(belief) if is_scheduled else belief
+
+    @in_float64
+    def learn_in_passes(
+        self, belief: Belief, summarise_all: Callable[[Belief], Evidence], count: int, sample: Rows, recent: Rows
+    ) -> Belief:
+        belief = super().learn_in_passes(self._handed_over(belief), summarise_all, count, sample, recent)
+        return self._chosen(belief)
+
+    def discount(self, factor: float) -> None:
+        super().discount(factor)
+        self._trusted &= factor == 1
+
+    @in_float64
+    def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
+        self._trusted = False
+        if self._has_particles and self.complete and not which[self.rows.arm].any():
+            return belief
+        belief = super().reset_arms(self._handed_over(belief), which)
+        return self._chosen(belief, compare=False)
+
+    @in_float64
+    def moved_to[B: Belief](self, belief: B, prior: B) -> B:
+        if self._has_particles and isinstance(prior, ParticleBelief):
+            moved = checked(_PARTICLES.moved_to(belief, prior)) if self.complete else None
+            if moved is not None:
+                self._first, self._reference, self._folded = prior, None, on_host(prior.target.folded)
+                return moved
+        self._trusted = False
+        return self._chosen(super().moved_to(self._handed_over(belief), gaussian_prior(prior)), compare=False)
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> Self:
+        if any(name.startswith("reference.") for name in arrays):
+            self._reference = _like(self._first)
+        return super().load(arrays)
+
+    def _state(self) -> dict[str, PyTree]:
+        return super()._state() | {"has_particles": self._has_particles, "trusted": self._trusted}
+
+    def _set_state(self, state: dict[str, PyTree]) -> None:
+        super()._set_state(state)
+        self._has_particles, self._trusted = bool(state["has_particles"]), bool(state["trusted"])
+
+    def _relearned[B: Belief](self, belief: B, prior: B, rows: Rows, factor: float) -> B:
+        if self._has_particles and self.complete:
+            return checked(_PARTICLES.learn(prior, rows))
+        return self._chosen(super()._relearned(self._handed_over(belief), prior, rows, factor), False, rows)
+
+    def _note_refit(self, belief: Belief, spent: int = 0) -> None:
+        if isinstance(belief, ParticleBelief):
+            History._note_refit(self, belief, spent)
+        else:
+            super()._note_refit(belief, spent)
+
+    def _store(self, rows: Rows, belief: Belief | None) -> None:
+        if self._reference is None and self._leaving(len(rows.arm)):
+            self._refit_reference(self._first, self.rows)
+        super()._store(rows, belief)
+
+    def _chosen[B: Belief](self, belief: B, compare: bool = True, rows: Rows | None = None) -> B:
+        """The belief that decides from here on: this one, or the other kind for the same rows."""
+        rows = self.rows if rows is None else rows
+        if not isinstance(belief.inference, _Automatic) or (self._trusted and not self._has_particles):
+            return belief
+        if self._has_particles:
+            self._note_refit(belief)
+            if self.count < FIRST_HANDOVER:
+                return belief
+            particles, gaussian = belief, self._refit_reference(belief, rows)
+        else:
+            try:
+                particles, gaussian = self._particles(belief, rows), belief
+            except ValueError:
+                return belief
+        contexts = rows.context[np.linspace(0, len(rows.arm) - 1, _CONTEXTS * compare).astype(int)]
+        self._trusted = compare and gaussian is not None and agreement.can_replace(gaussian, particles, contexts)
+        self._has_particles = not self._trusted
+        return gaussian if self._trusted else particles  # type: ignore[return-value]
+
+    def _particles(self, like: Parametric, rows: Rows) -> ParticleBelief:
+        """Particles fitted afresh to these rows and the folded ones."""
+        started = _PARTICLES.started(like.structure.unconstrained(), like.arms, rows, self.folded, self.count)
+        return checked(_PARTICLES.learn(started, rows))
+
+    def _refit_reference(self, belief: Belief, rows: Rows) -> Belief | None:
+        """The Gaussian for these rows and the folded ones, which becomes the reference; None if it cannot be fitted."""
+        if self._reference is None:
+            self._reference = on_host(gaussian_prior(belief))
+        with contextlib.suppress(ValueError):
+            start = self._reference.replace(arms=belief.arms)
+            self._reference = on_host(checked(self.inference.refit(start, padded(rows), self.folded)))
+            return self._reference
+        return None
+
+    def _handed_over(self, belief: Belief) -> Belief:
+        """The Gaussian, for a change that only it can make."""
+        if not self._has_particles:
+            return belief
+        if (gaussian := self._refit_reference(belief, self.rows)) is None:
+            raise ValueError(f"nothing was changed: {self.inference.failure}")
+        self._has_particles = self._trusted = False
+        return gaussian
+
+
+def _like(belief: Belief) -> Belief:
+    """A tree with the shapes of `gaussian_prior`, without compiling it."""
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(gaussian_prior, belief))

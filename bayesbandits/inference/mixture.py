@@ -1,0 +1,172 @@
+"""Variational Gaussians at a few values of the hyperparameters, which carries their uncertainty into decisions.
+
+Its evidence is about the *centred* parameters, those times their `Structure.scales`. So it keeps its meaning when a
+spread that multiplies them moves.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayesbandits.beliefs.gaussian import Params, Quadratic, Scalar
+from bayesbandits.beliefs.laplace import LaplaceBelief
+from bayesbandits.beliefs.mixture import MixtureBelief
+from bayesbandits.beliefs.structure import Hyper, Structure
+from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.inference import hyper as hyperparameters
+from bayesbandits.inference import laplace
+from bayesbandits.inference.evidence import Summing
+from bayesbandits.inference.protocol import Density
+from bayesbandits.inference.variational import Variational, in_passes
+from bayesbandits.linalg import times
+from bayesbandits.numerics import compiled_method, normal_quadrature, padded_size
+
+_ONE = Variational()
+# A belief with more numbers than this has a single component, since memory is then what limits it.
+_MOST_NUMBERS = 2**20
+# The share of the hyperparameters' sd that `sample` draws smoothly, so that they do not come in a few values.
+_SMOOTHING = 0.45
+
+
+class Mixture(Summing[MixtureBelief, Quadratic]):
+    """Each row updates every component and its weight. `refit` places the components anew."""
+
+    name = "variational Gaussians"
+    refits = True
+
+    def prior(self, density: Density, arms: ArmTable) -> MixtureBelief:
+        return self.started(arms, density.structure)
+
+    @jax.jit(static_argnums=(0, 2))
+    def started(self, arms: ArmTable, structure: Structure) -> MixtureBelief:
+        """The prior belief."""
+        central = laplace.Laplace().started(arms, structure).replace(inference=_ONE)
+        return self._around(central, None, Quadratic.zero(central.gaussian.mean))
+
+    def update(self, belief: MixtureBelief, row: Rows) -> MixtureBelief:
+        stacked, log_density = belief.each(lambda component: _ONE.updated(component, row))
+        gained = belief.gained + log_density
+        return belief.replace(stacked=stacked.replace(arms=None), gained=gained - gained.max())
+
+    def healthy(self, belief: MixtureBelief) -> Bool[Array, ""]:
+        return belief.each(_ONE.healthy).all() & jnp.isfinite(belief.weights.sum())
+
+    def drifted(self, belief: MixtureBelief) -> Bool[Array, ""]:
+        # The second term is large once the hyperparameters have moved about an sd.
+        weights = belief.weights
+        return (weights @ belief.each(_ONE.drifted) > 0.5) | (jnp.sum(weights**2 / belief.node_weights) > 2.5)
+
+    @compiled_method
+    def refit(self, belief: MixtureBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:  # type: ignore[override]
+        if rows is None:
+            return _in_turn(belief, lambda each: _ONE.refit(each, None, _uncentred(each, folded)))
+        return self._around(laplace.at_mode(belief.leading, rows, folded, True, centred=True), rows, folded)
+
+    @compiled_method
+    def forget(self, belief: MixtureBelief, factor: Array | float) -> MixtureBelief:
+        return _in_turn(belief, lambda each: _ONE.forget(each, factor)).replace(gained=belief.gained * factor)
+
+    @compiled_method
+    def reset_arms(self, belief: MixtureBelief, which: Bool[np.ndarray, " arms"]) -> MixtureBelief:
+        return _in_turn(belief, lambda each: _ONE.reset_arms(each, which))
+
+    @compiled_method
+    def moved_to(self, belief: MixtureBelief, prior: MixtureBelief) -> MixtureBelief:
+        moved = _in_turn(belief, lambda each: _ONE.moved_to(each, prior.leading))
+        moved = prior.replace(stacked=moved.stacked, node_weights=moved.node_weights, gained=moved.gained)
+        if len(prior.gained) == len(moved.gained):
+            return moved
+        return prior.replace(stacked=jax.tree.map(lambda part: part[None], moved.leading.replace(arms=None)))
+
+    @compiled_method
+    def summarise(self, belief: MixtureBelief, rows: Rows) -> Quadratic:
+        return _centred(belief.leading, _ONE.summarise(belief.leading, rows))
+
+    @compiled_method
+    def evidence(self, belief: MixtureBelief) -> Quadratic:
+        return _centred(belief.leading, _ONE.evidence(belief.leading))
+
+    @compiled_method
+    def without_arms(self, belief: MixtureBelief, evidence: Quadratic, which: Bool[np.ndarray, " arms"]) -> Quadratic:
+        leading = belief.leading
+        return _centred(leading, _ONE.without_arms(leading, _uncentred(leading, evidence), which))
+
+    def carried_to(self, belief: MixtureBelief, evidence: Quadratic, prior: MixtureBelief) -> Quadratic:
+        return _ONE.carried_to(belief.leading, evidence, prior.leading)
+
+    def reuses_positions(self, prior: MixtureBelief, wider: MixtureBelief) -> bool:
+        return _ONE.reuses_positions(prior.leading, wider.leading)
+
+    def fit_in_passes(
+        self, belief: MixtureBelief, summarise_all: Callable[[MixtureBelief], Quadratic], start: MixtureBelief
+    ) -> MixtureBelief:
+        return in_passes(self, belief, summarise_all, start, lambda belief: belief.leading.gaussian)
+
+    def sample(self, belief: MixtureBelief, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
+        which, within, smooth = jax.random.split(key, 3)
+        component, weights, nodes = belief.drawn(which), belief.weights, belief.stacked.hyper
+        mean, noise = weights @ nodes, jax.random.normal(smooth, (max(nodes.shape),))
+        if len(nodes) == 1:
+            hyper = mean + times(component.hyper_root, noise)
+        else:
+            smoothing = (jnp.sqrt(weights) * noise[: len(nodes)]) @ (nodes - mean)
+            hyper = mean + (1 - _SMOOTHING**2) ** 0.5 * (component.hyper - mean) + _SMOOTHING * smoothing
+        params, log_density = component.gaussian.sample(within)
+        return *belief.structure.with_hyper(component.hyper, params, hyper), log_density
+
+    def _around(self, central: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:
+        """The mixture whose nodes lie around a Laplace belief at the hyperparameters' mode."""
+        numbers = sum(part.size for part in jax.tree.leaves(central.gaussian))
+        nodes, weights = _nodes(central.hyper.size if numbers <= _MOST_NUMBERS else 0)
+        fit, first, hypers = (
+            laplace.fitter(central, rows, folded, True),
+            laplace.current_fit(central),
+            central.hyper[None],
+        )
+        if len(nodes) > 1:
+            hypers = hyperparameters.quantiles(
+                fit, central.hyper, central.hyper_root, first, scipy.stats.norm.cdf(nodes)
+            )
+            hypers = jnp.where(laplace.frozen_by(central, folded, True), central.hyper, hypers)
+
+        def component(hyper: Hyper) -> LaplaceBelief:
+            found = fit(hyper, first)
+            belief = central.replace(hyper=hyper, gaussian=found.gaussian, fitted=found.gaussian.mean)
+            # Far in a tail the fit may fail.
+            belief = jax.tree.map(functools.partial(jnp.where, jnp.isfinite(found.log_marginal)), belief, central)
+            return _ONE.refined(belief, rows, _uncentred(belief, folded)).replace(arms=None)
+
+        stacked = jax.lax.map(component, hypers)
+        return MixtureBelief(
+            central.arms, self, central.structure, stacked, jnp.asarray(weights), jnp.zeros(len(nodes))
+        )
+
+
+def _in_turn(belief: MixtureBelief, change: Callable[[LaplaceBelief], LaplaceBelief]) -> MixtureBelief:
+    """The belief with each component changed. One at a time, as a batch of factorisations may deadlock."""
+    stacked = jax.lax.map(lambda each: change(each.replace(arms=belief.arms)).replace(arms=None), belief.stacked)
+    return belief.replace(stacked=stacked)
+
+
+def _centred(component: LaplaceBelief, evidence: Quadratic) -> Quadratic:
+    return evidence.of_scaled(jax.tree.map(jnp.reciprocal, component.structure.scales(component.hyper)))
+
+
+def _uncentred(component: LaplaceBelief, evidence: Quadratic) -> Quadratic:
+    return evidence.of_scaled(component.structure.scales(component.hyper))
+
+
+def _nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Points and weights with the mean and covariance of a standard normal."""
+    if dimensions > 2:
+        signs = scipy.linalg.hadamard(padded_size(dimensions + 1, 8))[:, -dimensions:]
+        return signs.astype(float), np.full(len(signs), 1 / len(signs))
+    nodes, weights = normal_quadrature(5 if dimensions == 1 else 3)
+    grid = np.array(list(itertools.product(range(len(nodes)), repeat=dimensions)), int)
+    return nodes[grid], weights[grid].prod(1)
