@@ -1,7 +1,8 @@
 """Ratings of users × genres as a matrix of rank 2: each user has a taste, and each genre has traits.
 
 What one user says of a genre informs all who are like them, so few need to try every genre. The factors can be rotated
-without changing any rating: read the predictions, and not the sites.
+without changing any rating: read the predictions, and not the sites. Laplace is quick here and settles on one rotation,
+which `diagnose()` reports as an unreliable approximation.
 
     python models/user_factors.py
 """
@@ -25,7 +26,7 @@ def ratings(context, arm, n_arms):
     numpyro.sample("y", dist.Normal(3.0 + taste[context["user"]] @ traits[arm], 0.5))
 
 
-model = bb.Model(ratings, arms=GENRES, context={"user": USERS})
+model = bb.Model(ratings, arms=GENRES, context={"user": USERS}, inference="laplace")
 
 
 def main() -> bb.Agent:

@@ -10,6 +10,9 @@ from bayesbandits.data.cells import BadCell, TableLike
 from bayesbandits.data.checks import finite_number
 from bayesbandits.data.columns import Column
 
+# Known at once, for the sake of a live round.
+_NUMBERS = (int, float, np.generic)
+
 
 def checked_names(names: object) -> tuple[str, ...]:
     """A model's `outcomes`. A single name may come without its list."""
@@ -21,7 +24,7 @@ def checked_names(names: object) -> tuple[str, ...]:
 
 def one_row(given: object, names: Sequence[str], what: str = "the outcome") -> tuple[float, ...]:
     """One decision's outcomes, from a mapping by name. A model's only outcome may be a plain number."""
-    row = cells.as_mapping(given)
+    row = None if isinstance(given, _NUMBERS) else cells.as_mapping(given)
     if len(names) == 1 and (row is None or names[0] not in row):
         return (finite_number(given, what),)
     if row is None:
