@@ -99,14 +99,17 @@ def belief(given: Belief, current: Belief) -> Belief:
     """A belief that can take the place of the current one."""
     leaves, structure = jax.tree.flatten(current)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(given)]
-    if type(given) is not type(current) or shapes != [np.shape(leaf) for leaf in leaves]:
+    # One model's belief may change its method, as when particles hand over to a Gaussian.
+    is_same_model = getattr(given, "structure", None) is getattr(current, "structure", False)
+    has_changed_method = is_same_model and type(given.inference) is not type(current.inference)
+    if not has_changed_method and (type(given) is not type(current) or shapes != [np.shape(leaf) for leaf in leaves]):
         raise ValueError(
             f"a {type(given).__name__} of these shapes does not fit this agent's model; "
             "assign a belief from `model.prior()`, or from an agent with the same model and arms"
         )
     if not all(map(np.array_equal, given.arms, current.arms, strict=True)):
         raise ValueError("that belief is about other arms; assign one from an agent with the same model and arms")
-    return jax.tree.unflatten(structure, jax.tree.leaves(given))
+    return given if has_changed_method else jax.tree.unflatten(structure, jax.tree.leaves(given))
 
 
 def _one_for_each[T: (np.ndarray, list[str])](column: T, count: int, what: str) -> T:

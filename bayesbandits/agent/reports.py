@@ -73,6 +73,7 @@ def overview(state: AgentState, store: Store | None) -> str:
         f"Agent with {learner.planner!r} on the arms {cells.listed(state.arms.labels)}",
         f"{ledger.made:,} decisions, {len(ledger.open_rows()):,} of them open; {learned:,} rows learned",
         ", ".join(f"{name}={value}" for name, value in vars(state.settings).items() if value is not None),
+        *([f"belief: {name}"] if (name := learner.live.inference.name) else []),
         *([f"stored in {store}"] if store else []),
     ]
     return "\n  ".join(lines) + f"\n{state.model!r}"

@@ -173,10 +173,8 @@ def _sum_up(reader: _Reader, client: Client | None, capacity: int) -> int:
 
         def in_passes(belief: Belief, history: History) -> Belief:
             assert history.summing and outline.last and outline.sample
-            start = history.copy().learn(belief, intake.dating.aged(outline.sample))
-            fitted = history.summing.inference.fit_in_passes(belief, summarise_all, start)
-            history.summing.count_folded(fitted, outline.count, recent=intake.dating.aged(outline.last))
-            return fitted
+            sample, recent = map(intake.dating.aged, (outline.sample, outline.last))
+            return history.summing.learn_in_passes(belief, summarise_all, outline.count, sample, recent)
 
         if outline.count > capacity:
             intake.absorb(in_passes, lambda: math.ceil(outline.observations))
