@@ -38,6 +38,8 @@ class Unconstrained(Protocol):
     has_link: bool
     # Whether a row's likelihood is that of one normal outcome.
     is_normal: bool
+    # Whether it is a hierarchy, which has a centred and a non-centred form.
+    has_other_form: bool
 
     def sample(self, key: PRNGKeyArray) -> Point:
         """A draw from the prior, without its factors."""
@@ -56,6 +58,12 @@ class Unconstrained(Protocol):
 
     def outcome_moments(self, prepared: Prepared, play: Play) -> tuple[Scalar, Scalar]:
         """The mean and variance of a play's first outcome."""
+
+    def to_other_form(self, point: Point) -> Point:
+        """A point in the form in which the hierarchy was not written."""
+
+    def from_other_form(self, other: Point) -> tuple[Point, Scalar]:
+        """The inverse of that, and its log Jacobian."""
 
     def split(self, point: Point) -> tuple[Hyper, Params]:
         """A point as the structure takes it."""

@@ -37,6 +37,7 @@ class _Terms(NamedTuple):
     folded: Quadratic
     share: ArrayLike  # of `folded`
     factors: ArrayLike
+    in_other_form: ArrayLike  # whether the points are
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,9 +195,12 @@ def _resting(belief: ParticleBelief, rows: Rows) -> ParticleBelief:
     )
     total = np.zeros(points.shape[1])
     if len(rows.arm) or target.folded.weight > 0:
-        total = _log_density(model, belief.arms, points, _Terms(buffer, target.held, target.folded, target.share, 0.0))[
-            1
-        ]
+        total = _log_density(
+            model,
+            belief.arms,
+            points,
+            _Terms(buffer, target.held, target.folded, target.share, np.zeros(()), np.False_),
+        )[1]
     even = np.full(points.shape[1], 1 / points.shape[1])
     return belief.replace(prepared=_prepared(model, points), weights=even, log_likelihood_sum=total, target=target)
 
@@ -218,25 +222,35 @@ def _carried(
     ends = np.zeros((2, _BUFFER + 2))
     ends[:, : len(order)], ends[:, -2:] = weights[:, order], [[target.moved_share, not from_prior], [target.share, 1]]
 
-    def terms(blend: np.ndarray) -> _Terms:
+    def terms(blend: np.ndarray, in_other_form: bool = False) -> _Terms:
         held = np.flatnonzero(blend[:-2]).max(initial=-1) + 1
-        return _Terms(buffer._replace(weight=blend[:-2]), held, folded, blend[-2], blend[-1])
+        return _Terms(buffer._replace(weight=blend[:-2]), held, folded, blend[-2], blend[-1], np.bool(in_other_form))
 
-    at = functools.cache(lambda share: jax.device_put(terms((1 - share) * ends[0] + share * ends[1])))
+    def form(is_other: bool) -> smc.Form:
+        at = functools.lru_cache(1)(
+            lambda share: jax.device_put(terms((1 - share) * ends[0] + share * ends[1], is_other))
+        )
 
-    def value(points: smc.Points, share: float) -> smc.PerPoint:
-        return _possible(np.add(*map(np.asarray, _log_density(model, arms, points, at(share)))))
+        def value(points: smc.Points, share: float) -> smc.PerPoint:
+            return _possible(np.add(*map(np.asarray, _log_density(model, arms, points, at(share)))))
 
-    def with_gradient(points: smc.Points, share: float) -> tuple[smc.PerPoint, smc.Points]:
-        values, gradient = map(np.asarray, _with_gradient(model, arms, points, at(share)))
-        return _possible(values), np.where(np.isfinite(gradient), gradient, 0)
+        def with_gradient(points: smc.Points, share: float) -> tuple[smc.PerPoint, smc.Points]:
+            values, gradient = map(np.asarray, _with_gradient(model, arms, points, at(share)))
+            return _possible(values), np.where(np.isfinite(gradient), gradient, 0)
+
+        if not is_other:
+            return smc.Form(value, with_gradient)
+        enter, leave = (lambda points, way=way: np.asarray(_converted(model, way, points)) for way in (True, False))
+        return smc.Form(value, with_gradient, enter, leave)
 
     def change(points: smc.Points) -> smc.PerPoint:
         prior, rest = map(np.asarray, _log_density(model, arms, points, terms(ends[1] - ends[0])))
         return np.where(np.isfinite(prior), rest, -np.inf)
 
     try:
-        return smc.carried(belief.points, smc.Bridge(value, with_gradient, change), rng, settle)
+        return smc.carried(
+            belief.points, smc.Bridge([form(False), *[form(True)] * model.has_other_form], change), rng, settle
+        )
     except smc.Failed:
         raise ValueError(f"nothing was learned: {Particles.failure}") from None
 
@@ -265,12 +279,24 @@ def _before_rows(model: Unconstrained, terms: _Terms, points: Array) -> tuple[Ar
         hyper, params = model.split(point)
         return terms.folded.at(params.times(model.structure.scales(hyper))).value
 
+    def from_other_form(points: Array) -> tuple[Array, PerParticle]:
+        return _over_points(model, model.from_other_form, points)
+
+    log_jacobian = jnp.zeros(points.shape[1])
+    if model.has_other_form:
+        points, log_jacobian = jax.lax.cond(
+            terms.in_other_form, from_other_form, lambda same: (same, log_jacobian), points
+        )
     prepared, (prior, factors) = _over_points(
         model, lambda point: (model.prepare(point), model.log_prior(point)), points
     )
     has_evidence = (terms.folded.weight > 0) & (terms.share != 0)
     rest = jax.lax.cond(has_evidence, jax.vmap(folded, 1), lambda points: jnp.zeros(points.shape[1]), points)
-    return prepared, prior, terms.share * rest + jnp.where(terms.factors == 0, 0, terms.factors * factors)
+    return (
+        prepared,
+        prior + log_jacobian,
+        terms.share * rest + jnp.where(terms.factors == 0, 0, terms.factors * factors),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -311,6 +337,12 @@ def _with_gradient(model: Unconstrained, arms: ArmTable, points: Array, terms: _
 @functools.partial(jax.jit, static_argnums=0)
 def _prepared(model: Unconstrained, points: Array) -> Array:
     return _over_points(model, model.prepare, points)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _converted(model: Unconstrained, to_other_form: bool, points: Array) -> Array:
+    convert = model.to_other_form if to_other_form else lambda other: model.from_other_form(other)[0]
+    return _over_points(model, convert, points)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

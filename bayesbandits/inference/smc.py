@@ -4,8 +4,8 @@ The steps between densities are chosen on the host, in NumPy, so a model compile
 Points are columns, which lets those be computed on many at once.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -19,18 +19,30 @@ _MOST_STEPS = 2000
 # Moves go on until the points are this little correlated with where they were, or for this many sweeps: on the way,
 # and at the end.
 _PASSING, _SETTLED = (0.55, 6), (0.25, 12)
+# They go on, this many times over at most, while the mean log density still rises by this many of its sds.
+_DRIFT, _MOST_WALKS = 0.15, 300
 # Up to this many parameters, moves without a gradient are tried first.
 _FEW = 10
 _LEAPFROGS, _ACCEPTANCE = 5, 0.6
 _DEGREES = 6
 
 
+class Form(NamedTuple):
+    """One choice of coordinates for the points."""
+
+    # The log density at a share of the way, which is -inf where a point is impossible; and the same with its gradient.
+    value: Callable[[Points, float], PerPoint]
+    with_gradient: Callable[[Points, float], tuple[PerPoint, Points]]
+    # From the usual coordinates to these, and back.
+    enter: Callable[[Points], Points] = np.asarray
+    leave: Callable[[Points], Points] = np.asarray
+
+
 class Bridge(NamedTuple):
     """The densities from an old one, at a share of 0, to a new one, at 1. Their logs are linear in the share."""
 
-    # The log density at a share, which is -inf where a point is impossible; and the same with its gradient.
-    value: Callable[[Points, float], PerPoint]
-    with_gradient: Callable[[Points, float], tuple[PerPoint, Points]]
+    # Moves are tried in each, since a funnel in one may be round in another.
+    forms: Sequence[Form]
     # The new log density less the old.
     change: Callable[[Points], PerPoint]
 
@@ -44,16 +56,14 @@ def carried(points: Points, bridge: Bridge, rng: np.random.Generator, settle: bo
 
     Without `settle`, they are moved only as much as a further bridge needs.
     """
-    share, step_sizes = 0.0, np.array([0.8, 1.2]) / len(points) ** 0.25
+    share, mover = 0.0, _Mover(bridge.forms, len(points), rng)
     with np.errstate(all="ignore"):
         for _ in range(_MOST_STEPS):
             change = bridge.change(points)
             step = _longest_step(change, 1 - share)
             share = 1.0 if step == 1 - share else share + step
             points = points[:, resampled(normalised(step * change), points.shape[1], rng)]
-            chain = _Chain(points, bridge, share, step_sizes, rng)
-            chain.mix(*(_SETTLED if settle and share == 1 else _PASSING))
-            points = chain.points
+            points = mover.moved(points, share, *(_SETTLED if settle and share == 1 else _PASSING))
             if share == 1:
                 # Any part of the cloud is then a sample of the whole.
                 return points[:, rng.permutation(points.shape[1])]
@@ -91,6 +101,45 @@ def _longest_step(change: PerPoint, most: float) -> float:
     return float(np.exp(low))
 
 
+class _Mover:
+    """Moves points in one form after another, and remembers what has worked."""
+
+    def __init__(self, forms: Sequence[Form], size: int, rng: np.random.Generator) -> None:
+        self._forms, self._rng = forms, rng
+        self._step_sizes = np.tile([0.8, 1.2], (len(forms), 1)) / size**0.25
+        self._left = np.zeros(len(forms))  # the correlation that each form's last moves left
+
+    def moved(self, points: Points, share: float, goal: float, sweeps: int) -> Points:
+        """Points that have forgotten their start, and no longer drift as a whole.
+
+        Reweighting cannot foresee a region that no point has reached. Under a very vague prior the mass can move
+        there at one stroke, and the cloud must then walk after it.
+        """
+        for number in range(_MOST_WALKS):
+            points, drift = self._mixed(points, share, goal, sweeps)
+            if drift < _DRIFT:
+                break
+        if not number:
+            return points
+        # Proposals no longer suit those that the walk has left far behind, so they would never catch up.
+        values = self._forms[0].value(points, share)
+        low, middle, high = np.quantile(values, [0.16, 0.5, 0.84])
+        is_kept = values > middle - 10 - 2 * (high - low)
+        return points[:, resampled(is_kept / is_kept.sum(), len(values), self._rng)]
+
+    def _mixed(self, points: Points, share: float, goal: float, sweeps: int) -> tuple[Points, float]:
+        left, drift = 1.0, 0.0
+        for at in np.argsort(self._left, kind="stable"):
+            form = self._forms[at]
+            chain = _Chain(form.enter(points), form, share, self._step_sizes[at], self._rng)
+            self._left[at] = chain.mix(goal / left, sweeps)
+            moved, drift = form.leave(chain.points), max(drift, chain.drift)
+            points, left = np.where(np.isfinite(moved).all(0), moved, points), left * max(self._left[at], 0)
+            if left < goal:
+                break
+        return points, drift
+
+
 class _Shape(NamedTuple):
     """The centre and covariance of some columns, which a few far out in a heavy tail do not sway."""
 
@@ -117,33 +166,42 @@ class _Chain:
     """
 
     def __init__(
-        self, points: Points, bridge: Bridge, share: float, step_sizes: np.ndarray, rng: np.random.Generator
+        self, points: Points, form: Form, share: float, step_sizes: np.ndarray, rng: np.random.Generator
     ) -> None:
         self.points, self._step_sizes, self._rng = points, step_sizes, rng
-        self._bridge, self._share, (self._size, self._count) = bridge, share, points.shape
-        self._values, self._shape = bridge.value(points, share), _Shape.of(points)
+        self._form, self._share, (self._size, self._count) = form, share, points.shape
+        self._values, self._shape = form.value(points, share), _Shape.of(points)
         self._first = self._shape.standardised(points[:, ::4])
-        self._gradient: Points | None = None
+        self._first_values, self._gradient = self._values, cast(Points | None, None)
 
-    def mix(self, correlation: float, sweeps: int) -> None:
-        """Move until the points have left their places, or for this many sweeps, since some never leave their mode."""
+    @property
+    def drift(self) -> float:
+        """How far the log density has risen on average, in its sds."""
+        low, high = np.quantile(self._first_values, [0.16, 0.84])
+        return np.clip((self._values - self._first_values) / ((high - low) / 2 + 0.1), -6, 6).mean()
+
+    def mix(self, goal: float, sweeps: int) -> float:
+        """Move until the points' correlation with their start falls to the goal, and return it.
+
+        The sweeps are limited, since some points never leave their mode.
+        """
         if self._size <= _FEW:
             jumps = True
             for sweep in range(sweeps):
                 jumps = jumps and self._jump() > 0.08
-                if self._correlation() < correlation:
-                    return
+                if (left := self._correlation()) < goal:
+                    return left
                 for leap in range(2):
                     self._leap(whole=leap == 0 and sweep % 3 == 2)
-            if self._correlation() < (1 + correlation) / 2:
-                return
+            if (left := self._correlation()) < (1 + goal) / 2:
+                return left
         for sweep in range(sweeps):
             self._glide(by_curvature=sweep % 2 == 0)
             if sweep % 4 == 3:
                 self._leap(whole=sweep % 8 == 3)
-            left = self._correlation()
-            if left < correlation or (2 * sweep >= sweeps and left > 0.85):
-                return
+            if (left := self._correlation()) < goal or (2 * sweep >= sweeps and left > 0.85):
+                break
+        return left
 
     def _jump(self) -> float:
         """Propose a fresh point from a Student's t in the cloud's shape. Returns the share accepted."""
@@ -168,7 +226,7 @@ class _Chain:
         """
         rng, points, kind = self._rng, self.points, int(by_curvature)
         if self._gradient is None:
-            self._gradient = self._bridge.with_gradient(points, self._share)[1]
+            self._gradient = self._form.with_gradient(points, self._share)[1]
         _, unit, root = _Shape.of(self._gradient) if by_curvature else self._shape
         # Where the density is flat in some direction, the cloud's spread has to bound the step.
         floor = 0.01 * np.diag(self._shape.unit[:, 0] ** -2.0 / unit[:, 0] ** 2).clip(max=1e200)
@@ -178,7 +236,7 @@ class _Chain:
         momentum = start + step / 2 * (root.T @ self._gradient)
         for left in reversed(range(_LEAPFROGS)):
             points = points + step * (root @ momentum)
-            values, gradient = self._bridge.with_gradient(points, self._share)
+            values, gradient = self._form.with_gradient(points, self._share)
             momentum += step * (1 if left else 0.5) * (root.T @ gradient)
         accepted = self._offer(points, np.sum(start**2 - momentum**2, 0) / 2, values, gradient)
         self._step_sizes[kind] = min(self._step_sizes[kind] * np.exp(1.5 * (accepted - _ACCEPTANCE)), 1.0)
@@ -186,7 +244,7 @@ class _Chain:
     def _offer(
         self, points: Points, log_odds: PerPoint | float, values: PerPoint | None = None, gradient: Points | None = None
     ) -> float:
-        values = self._bridge.value(points, self._share) if values is None else values
+        values = self._form.value(points, self._share) if values is None else values
         taken = values - self._values + log_odds > -self._rng.standard_exponential(self._count)
         self.points, self._values = np.where(taken, points, self.points), np.where(taken, values, self._values)
         self._gradient = None if gradient is None else np.where(taken, gradient, self._gradient)  # type: ignore[arg-type]

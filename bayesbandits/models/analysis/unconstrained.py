@@ -13,7 +13,7 @@ from bayesbandits.beliefs.gaussian import Params, Scalar
 from bayesbandits.beliefs.particles import Point, Prepared
 from bayesbandits.beliefs.structure import Hyper, Play, Structure, Values, outcome_moments
 from bayesbandits.data.records import ArmTable, Rows
-from bayesbandits.models.analysis import densities
+from bayesbandits.models.analysis import centring, densities
 from bayesbandits.models.analysis.forms import Forms
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.program import Atoms, steady_power, variables
@@ -39,6 +39,8 @@ class UnconstrainedModel:
         reads_hyper = not joint.parents(joint.stated.reward).isdisjoint(roles.hyper)
         self.has_link = structure.monotone and structure.normal_prior and (structure.indices == 1 or not reads_hyper)
         self.is_normal = not joint.compound and type(densities.core(joint.stated.outcome)) is dist.Normal
+        self._is_centred = bool(centring.centred_sites(joint))
+        self.has_other_form = self._is_centred or structure.scaling is not None
 
         whole = joint.program.giving((joint.stated.likelihood, joint.stated.reward))
         latent, played = Forms(whole, joint.variables), Forms(whole, whole.inputs[1])
@@ -64,8 +66,7 @@ class UnconstrainedModel:
                 free[name] = transform.inv(jnp.asarray(law.sample(each), float))
                 free[name] = free[name] if densities.is_unbounded(law) else free[name].clip(-_FARTHEST, _FARTHEST)
             values[name] = transform(free[name])
-        hyper, params = self._roles.pack(free)
-        return jnp.append(hyper, params.flat())
+        return self._point(free)
 
     def log_prior(self, point: Point) -> tuple[Scalar, Scalar]:
         joint, free = self._joint, self._free(point)
@@ -99,6 +100,28 @@ class UnconstrainedModel:
         hypers, shared, own = self._roles.sizes
         hyper, common, rest = jnp.split(point, [hypers, hypers + shared])
         return hyper, Params(common, rest.reshape(self._roles.n_arms, own))
+
+    def to_other_form(self, point: Point) -> Point:
+        if self._is_centred:
+            return self._point(centring.standardised(self._joint, self._free(point)))
+        return point * self._scales(point)
+
+    def from_other_form(self, other: Point) -> tuple[Point, Scalar]:
+        if self._is_centred:
+            free, log_jacobian = centring.restored(self._joint, self._free(other))
+            return self._point(free), log_jacobian
+        scales = self._scales(other)
+        return other / scales, -jnp.log(jnp.abs(scales)).sum()
+
+    def _scales(self, point: Point) -> Point:
+        hyper, params = self.split(point)
+        return jnp.append(
+            jnp.ones_like(hyper), jax.tree.map(jnp.ones_like, params).times(self.structure.scales(hyper)).flat()
+        )
+
+    def _point(self, free: Values) -> Point:
+        hyper, params = self._roles.pack(free)
+        return jnp.append(hyper, params.flat())
 
     def _free(self, point: Point) -> Values:
         return self._roles.unpack(*self.split(point))
