@@ -186,20 +186,16 @@ def _learner(
     model = base if arms == base.arms else base.with_arms(arms)
 
     def filled(template: PyTree, name: str, owner: str, stored_as: Inference | None = None) -> PyTree:
-        arrays, found = stored[name], None
+        arrays = stored[name]
         with contextlib.suppress(KeyError):
             found = stored_as.from_arrays(template, arrays) if stored_as else with_named_leaves(template, arrays)
-        # A plan's structure is stored without its shapes, and a migration leaves arrays under their old names too.
-        if (
-            found is None
-            or (name != "plan" and not _fits(found, template))
-            or (len(arrays) > len(named_leaves(found)) and not is_migrated)
-        ):
-            raise identity.ChangedModel(
-                f"the stored arrays do not fit this {owner}: it has changed, or another version of bayesbandits kept "
-                "them in another form; pass replay=True to learn the stored rows again"
-            )
-        return jax.device_put(found)
+            # A plan's structure is stored without its shapes, and a migration leaves arrays under their old names too.
+            if (name == "plan" or _fits(found, template)) and (is_migrated or len(arrays) <= len(named_leaves(found))):
+                return jax.device_put(found)
+        raise identity.ChangedModel(
+            f"the stored arrays do not fit this {owner}: it has changed, or another version of bayesbandits kept "
+            "them in another form; pass replay=True to learn the stored rows again"
+        )
 
     prior = model.prior()
     belief = filled(prior, "belief", "model", prior.inference)
