@@ -12,9 +12,9 @@ from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Parametric, Structure
 from bayesbandits.data.records import Rows
-from bayesbandits.inference import agreement
+from bayesbandits.inference import agreement, coreset
 from bayesbandits.inference.evidence import Evidence, EvidenceHistory, on_host
-from bayesbandits.inference.history import History, checked, padded
+from bayesbandits.inference.history import History, checked, next_checkpoint, padded
 from bayesbandits.inference.mixture import Mixture
 from bayesbandits.inference.particles import Particles
 from bayesbandits.inference.variational import Variational
@@ -23,7 +23,9 @@ from bayesbandits.numerics import in_float64, with_named_leaves
 # A model with more parameters is left to the Gaussian from the start.
 MOST_PARAMETERS = 128
 # Particles are cheap on fewer rows than this, and a Gaussian that agrees by chance may soon stop agreeing.
-FIRST_HANDOVER = 1000
+FIRST_HANDOVER = next_checkpoint(1000)
+# Particles that move by fewer distinct rows times parameters than this cost no more than a Gaussian would.
+_LEAST_WORK = 256
 _CONTEXTS = 32
 
 
@@ -80,6 +82,7 @@ class AutomaticHistory(EvidenceHistory):
             super().__init__(gaussian_method(belief.structure), belief, width)
             return
         History.__init__(self, gaussian_method(belief.structure), width)
+        self.due = FIRST_HANDOVER
         # A Gaussian takes long to compile, so there is none until it is needed. The prior particles stand in.
         self._first, self._reference = belief, None  # type: ignore[assignment]
         self._folded = on_host(belief.target.folded * float(belief.target.share))
@@ -167,6 +170,7 @@ class AutomaticHistory(EvidenceHistory):
     def _note_refit(self, belief: Belief, spent: int = 0) -> None:
         if isinstance(belief, ParticleBelief):
             History._note_refit(self, belief, spent)
+            self.due = max(self.due, FIRST_HANDOVER)
         else:
             super()._note_refit(belief, spent)
 
@@ -177,12 +181,13 @@ class AutomaticHistory(EvidenceHistory):
 
     def _chosen[B: Belief](self, belief: B, compare: bool = True, rows: Rows | None = None) -> B:
         """The belief that decides from here on: this one, or the other kind for the same rows."""
+        compare &= self.count >= FIRST_HANDOVER
         rows = self.rows if rows is None else rows
         if not isinstance(belief.inference, _Automatic) or (self._trusted and not self._has_particles):
             return belief
         if self._has_particles:
             self._note_refit(belief)
-            if self.count < FIRST_HANDOVER:
+            if len(coreset.merged(belief.target.known)[0].arm) * belief.model.size < _LEAST_WORK:
                 return belief
             particles, gaussian = belief, self._refit_reference(belief, rows)
         else:
@@ -193,6 +198,7 @@ class AutomaticHistory(EvidenceHistory):
         contexts = rows.context[np.linspace(0, len(rows.arm) - 1, _CONTEXTS * compare).astype(int)]
         self._trusted = compare and gaussian is not None and agreement.can_replace(gaussian, particles, contexts)
         self._has_particles = not self._trusted
+        self._note_refit(gaussian if self._trusted else particles)
         return gaussian if self._trusted else particles  # type: ignore[return-value]
 
     def _particles(self, like: Parametric, rows: Rows) -> ParticleBelief:

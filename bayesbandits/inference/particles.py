@@ -19,14 +19,14 @@ from bayesbandits.inference.history import History, checked
 from bayesbandits.inference.protocol import INVALID_PRIOR, Density, Draws, Inference
 from bayesbandits.numerics import in_float64, make_key, named_leaves, with_named_leaves
 
+PARTICLES = 4096
 MAX_PARAMETERS = 1000
 # Up to this many distinct rows are kept as they are, and more are condensed to this many.
 _KEPT_ROWS = 1024
 _BUFFER = 2 * _KEPT_ROWS
 _CONDENSING_DRAWS = 1024
 # The particles move once their effective number falls below this share.
-_LEAST_EFFECTIVE = 0.5
-_TILE = 4
+_LEAST_EFFECTIVE = 0.3
 
 
 class _Terms(NamedTuple):
@@ -68,7 +68,7 @@ class Particles(Inference[ParticleBelief]):
         self, model: Unconstrained, arms: ArmTable, like: Rows, folded: Quadratic | None = None, seed: int = 0
     ) -> ParticleBelief:
         """Fresh particles from the prior and any evidence, for rows that have the columns of `like`."""
-        points, is_valid = map(np.asarray, _from_prior(model, make_key(seed), 4096 if model.size <= 48 else 2048))
+        points, is_valid = map(np.asarray, _from_prior(model, make_key(seed), PARTICLES))
         if folded is None:
             folded = jax.tree.map(lambda leaf: np.zeros(leaf.shape), _no_evidence.eval_shape(model))
         none, even = Rows._make(np.asarray(part)[:0] for part in like), np.full(points.shape[1], 1 / points.shape[1])
@@ -80,7 +80,7 @@ class Particles(Inference[ParticleBelief]):
         return _resting(belief, none)
 
     def update(self, belief: ParticleBelief, row: Rows) -> ParticleBelief:
-        terms = jax.vmap(belief.model.log_likelihood, (1, None, None))(belief.prepared, belief.arms, row)
+        terms = _of_row(belief.model, belief.arms, belief.prepared, row)
         terms, target = jnp.where(jnp.isnan(terms), -jnp.inf, terms), belief.target
         rows = jax.tree.map(
             lambda buffer, part: jax.lax.dynamic_update_index_in_dim(buffer, part.astype(buffer.dtype), target.held, 0),
@@ -132,7 +132,7 @@ class Particles(Inference[ParticleBelief]):
             wanted = coreset.merged(known, rows.take(order[: len(order) >> left]))[0]
             wanted = coreset.paired(wanted) if belief.model.is_normal else wanted
             wanted = coreset.condensed(wanted, _KEPT_ROWS, functools.partial(_row_terms, belief), rng)
-            points, moved = _carried(belief, moved, wanted, rng, settle=not left), wanted
+            points, moved = _carried(belief, moved, wanted, rng, settle=not left and len(order) > 1), wanted
             belief = belief.replace(points=points, target=target._replace(moved_share=target.share))
         return _resting(belief, moved)
 
@@ -299,26 +299,25 @@ def _before_rows(model: Unconstrained, terms: _Terms, points: Array) -> tuple[Ar
     )
 
 
+def _of_row(model: Unconstrained, arms: ArmTable, prepared: Array, row: Rows) -> PerParticle:
+    return jax.vmap(model.log_likelihood, (1, None, None))(prepared, arms, row)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _each_row(model: Unconstrained, arms: ArmTable, prepared: Array, rows: Rows) -> Array:
-    return jax.vmap(lambda row: jax.vmap(model.log_likelihood, (1, None, None))(prepared, arms, row))(rows)
+    return jax.lax.map(functools.partial(_of_row, model, arms, prepared), rows)
 
 
-def _over_tiles[T](terms: _Terms, function: Callable[[Rows], T], start: T) -> T:
-    """`start` plus the sum of `function` over the rows, a few at a time."""
-
-    def add(tile: Array, total: T) -> T:
-        rows = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, tile * _TILE, _TILE), terms.rows)
-        return jax.tree.map(jnp.add, total, function(rows))
-
-    return jax.lax.fori_loop(0, -(-jnp.asarray(terms.held) // _TILE), add, start)
+def _over_rows[T](terms: _Terms, function: Callable[[Rows], T], start: T) -> T:
+    """`start` plus the sum of `function` over the rows. Row by row is as quick as in blocks, and skips the padding."""
+    return jax.lax.fori_loop(0, terms.held, lambda at, total: jax.tree.map(jnp.add, total, function(terms.rows.take(at))), start)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _log_density(model: Unconstrained, arms: ArmTable, points: Array, terms: _Terms) -> tuple[PerParticle, PerParticle]:
     """The log prior without its factors, and the sum of the terms."""
     prepared, prior, rest = _before_rows(model, terms, points)
-    return prior, _over_tiles(terms, lambda rows: _each_row(model, arms, prepared, rows).sum(0), rest)
+    return prior, _over_rows(terms, functools.partial(_of_row, model, arms, prepared), rest)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -326,11 +325,11 @@ def _with_gradient(model: Unconstrained, arms: ArmTable, points: Array, terms: _
     (prepared, prior, rest), to_points = jax.vjp(functools.partial(_before_rows, model, terms), points)
     ones = jnp.ones_like(prior)
 
-    def tile(rows: Rows) -> tuple[PerParticle, Array]:
-        value, to_prepared = jax.vjp(lambda prepared: _each_row(model, arms, prepared, rows).sum(0), prepared)
+    def of_row(row: Rows) -> tuple[PerParticle, Array]:
+        value, to_prepared = jax.vjp(lambda prepared: _of_row(model, arms, prepared, row), prepared)
         return value, to_prepared(ones)[0]
 
-    value, gradient = _over_tiles(terms, tile, (prior + rest, jnp.zeros_like(prepared)))
+    value, gradient = _over_rows(terms, of_row, (prior + rest, jnp.zeros_like(prepared)))
     return value, to_points((gradient, ones, ones))[0]
 
 

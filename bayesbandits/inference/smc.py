@@ -13,12 +13,12 @@ from jaxtyping import Float
 Points = Float[np.ndarray, "parameters particles"]
 PerPoint = Float[np.ndarray, " particles"]
 
-# Each step between densities keeps this share of the effective sample.
-_KEPT = 0.4
+# Each step between densities keeps this share of the effective sample. The last may keep less, which saves one.
+_KEPT, _KEPT_AT_LAST = 0.4, 0.2
 _MOST_STEPS = 2000
 # Moves go on until the points are this little correlated with where they were, or for this many sweeps: on the way,
 # and at the end.
-_PASSING, _SETTLED = (0.55, 6), (0.25, 12)
+_PASSING, _SETTLED = (0.5, 6), (0.25, 12)
 # They go on, this many times over at most, while the mean log density still rises by this many of its sds.
 _DRIFT, _MOST_WALKS = 0.15, 300
 # Up to this many parameters, moves without a gradient are tried first.
@@ -54,7 +54,7 @@ class Failed(ArithmeticError):
 def carried(points: Points, bridge: Bridge, rng: np.random.Generator, settle: bool = True) -> Points:
     """Equally weighted points from the new density, given such points from the old.
 
-    Without `settle`, they are moved only as much as a further bridge needs.
+    Without `settle`, they are moved only as much as is needed where more bridges will follow.
     """
     share, mover = 0.0, _Mover(bridge.forms, len(points), rng)
     with np.errstate(all="ignore"):
@@ -86,18 +86,16 @@ def resampled(weights: PerPoint, count: int, rng: np.random.Generator) -> np.nda
 
 
 def _longest_step(change: PerPoint, most: float) -> float:
-    enough = _KEPT * np.isfinite(change).sum()
+    def kept(step: float) -> float:
+        return 1 / np.sum(normalised(step * change) ** 2) / np.isfinite(change).sum()
 
-    def keeps(step: float) -> bool:
-        return 1 / np.sum(normalised(step * change) ** 2) >= enough
-
-    if keeps(most):
+    if kept(most) >= _KEPT_AT_LAST:
         return most
     # Bisect the logarithm, since the first steps from a vague prior are minute.
     low, high = -700.0, np.log(most)
     while high - low > 0.05:
         middle = (low + high) / 2
-        low, high = (middle, high) if keeps(np.exp(middle)) else (low, middle)
+        low, high = (middle, high) if kept(np.exp(middle)) >= _KEPT else (low, middle)
     return float(np.exp(low))
 
 
