@@ -38,6 +38,8 @@ class Row(NamedTuple):
     runs: int
     ours: Players
     rivals: Players
+    # Their task, where no peer can state our model. Only the times are then comparable.
+    rivals_task: str | None = None
 
 
 def rows(seed: int, quick: bool) -> dict[str, Row]:
@@ -78,6 +80,7 @@ def rows(seed: int, quick: bool) -> dict[str, Row]:
     return {
         "live-linear": Row("linear", 2000, 5, live("UCB", "Thompson"), on_linear),
         "live-logistic": Row("logistic", 5000, 3, live("UCB", "Thompson"), square_cb | on_logistic),
+        "live-particles": Row("ladder", 2000, 5, live("Thompson"), on_logistic, "logistic"),
         "live-planning-pricing": Row("pricing", 500, 10, live("ValueIteration", "Lookahead"), on_pricing),
         "live-planning-logistic": Row("logistic", 5000, 2, live(*planning), on_logistic),
         "simulate": Row("logistic", 5000, 2, simulated(200, "Thompson"), on_logistic),
@@ -100,6 +103,10 @@ def install_peers(folder: Path) -> Path:
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEERS], check=True)
         stamp.write_text("\n".join(PEERS))
     return python.absolute()
+
+
+def save_traffic(task: str, rounds: int, runs: int, seed: int, folder: Path) -> None:
+    np.savez(folder / "traffic.npz", **peers_ours.drawn_traffic(peers_ours.env_of(task), rounds, runs, seed))
 
 
 def time_side(python: Path | str, module: str, task: str, players: Players, folder: Path) -> dict[str, Timing]:
@@ -141,13 +148,13 @@ def main(argv: list[str] | None = None) -> None:
         print(f"Timing {name}", file=sys.stderr)
         size = (row.rounds // 10, 2) if args.quick else (row.rounds, row.runs)
         with tempfile.TemporaryDirectory() as folder:
-            np.savez(
-                Path(folder, "traffic.npz"), **peers_ours.drawn_traffic(peers_ours.env_of(row.task), *size, args.seed)
-            )
+            save_traffic(row.task, *size, args.seed, Path(folder))
             ours = time_side(sys.executable, "peers_ours", row.task, row.ours, Path(folder))
-            same = (row.task, size, repr(row.rivals))  # some rows differ only on our side
+            same = (task := row.rivals_task or row.task, size, repr(row.rivals))  # some rows differ only on our side
             if same not in rivals:
-                rivals[same] = time_side(python, "peers_rivals", row.task, row.rivals, Path(folder))
+                if task != row.task:
+                    save_traffic(task, *size, args.seed, Path(folder))
+                rivals[same] = time_side(python, "peers_rivals", task, row.rivals, Path(folder))
         for line in table_lines(name, ours, rivals[same]):
             print(f"  {line[1]}: {line[2]:.3g} µs, {line[3]}", file=sys.stderr)
             lines.append(line)

@@ -11,6 +11,7 @@ import bayesbandits as bb
 from bayesbandits.envs.synthetic import UnitBall
 from bayesbandits.numerics import in_float64
 from bayesbandits.simulation.rounds import run_seeds, show_round, start_world
+from experiments import exact_thompson
 from experiments.common import planner_for
 from experiments.peers_harness import JUDGED_ROWS, Timing, Traffic, Work, rounds
 
@@ -27,6 +28,7 @@ TASKS = {
     "linear": lambda: OneContext(1, 4, 20),
     "logistic": bb.envs.logistic,
     "pricing": bb.envs.seat_pricing,
+    "ladder": lambda: exact_thompson.TASKS["price ladder"].env,
     "wide": lambda: OneContext(1, 20, 50),
 }
 

@@ -203,10 +203,8 @@ def _reference_table(out: Path, data: Path, names: Sequence[str], draws: int) ->
     for name in names:
         reference = REFERENCES[name](data)
         belief, nuts = errors(reference, "belief", 10 * draws), errors(reference, "nuts", draws)
-        verdict = reference.agent.diagnose()
-        status = f"{verdict['status'].sel(check='approximation').item()}, k = {verdict['pareto_k'].item():.2f}"
-        lines.append([name, *worst(belief), status, *worst(nuts)])
-    header = ["posterior", "belief: mean", "belief: sd", "diagnose()", "NUTS: mean", "NUTS: sd"]
+        lines.append([name, *worst(belief), *worst(nuts)])
+    header = ["posterior", "belief: mean", "belief: sd", "NUTS: mean", "NUTS: sd"]
     common.write_table(out, "posteriors", header, lines)
 
 

@@ -1,8 +1,8 @@
 """Ratings of users × genres as a matrix of rank 2: each user has a taste, and each genre has traits.
 
 What one user says of a genre informs all who are like them, so few need to try every genre. The factors can be rotated
-without changing any rating: read the predictions, and not the sites. Laplace is quick here and settles on one rotation,
-which `diagnose()` reports as an unreliable approximation.
+without changing any rating: read the predictions, and not the sites. Particles follow all rotations at once, and are slow
+to move along them, so the example learns a day's ratings at a time.
 
     python models/user_factors.py
 """
@@ -26,17 +26,18 @@ def ratings(context, arm, n_arms):
     numpyro.sample("y", dist.Normal(3.0 + taste[context["user"]] @ traits[arm], 0.5))
 
 
-model = bb.Model(ratings, arms=GENRES, context={"user": USERS}, inference="laplace")
+model = bb.Model(ratings, arms=GENRES, context={"user": USERS})
 
 
 def main() -> bb.Agent:
-    """Recommend to made-up users 600 times. Five of the eight like thrillers best, and the others romances."""
+    """Recommend to made-up users for three days. Five of the eight like thrillers best, and the others romances."""
     agent, rng = bb.Agent(model, bb.Thompson(), seed=0), np.random.default_rng(0)
     tastes = np.array([[1.0, 0.0], [1.1, 0.3], [0.8, -0.3], [1.2, 0.1], [0.9, 0.2], [-1, 0.8], [-0.6, 1], [-1, 0.4]])
     traits = dict(zip(GENRES, [[1.5, -0.3], [0.4, 0.5], [0.0, -0.6], [-0.9, 0.9], [-0.3, -0.2]], strict=True))
-    for user in rng.integers(len(USERS), size=600):
-        decision = agent.choose({"user": USERS[user]})
-        agent.observe(decision, rng.normal(3.0 + tastes[user] @ traits[decision.arm], 0.5))
+    for users in rng.integers(len(USERS), size=(3, 40)):
+        decisions = agent.choose_many({"user": np.array(USERS)[users]})
+        means = [3.0 + tastes[user] @ traits[decision.arm] for user, decision in zip(users, decisions, strict=True)]
+        agent.observe(decisions, rng.normal(means, 0.5))
     print(agent.predict({"user": "user 0"}).to_dataframe())
     return agent
 

@@ -14,6 +14,8 @@ OPTIMISED = (
     "agent/test_choices.py",
     "diagnostics/test_checks.py",
     "diagnostics/test_posteriors.py",
+    "inference/test_faults.py",
+    "inference/test_methods.py",
     "neural/test_learning.py",
     "planning/test_benchmarks.py",
     "test_jax_internals.py",

@@ -38,6 +38,8 @@ class Unconstrained(Protocol):
     has_link: bool
     # Whether a row's likelihood is that of one normal outcome.
     is_normal: bool
+    # Roughly what a row's likelihood costs, where a normal or Bernoulli one costs 1.
+    row_cost: int
     # Whether it is a hierarchy, which has a centred and a non-centred form.
     has_other_form: bool
 

@@ -138,6 +138,11 @@ class Structure:
     def __reduce__(self) -> tuple[Callable[..., Structure], tuple[object, ...]]:
         return self.recipe
 
+    @property
+    def is_near_normal(self) -> bool:
+        """Whether this is a GLM or much like one, with a few spreads at most, so that a Gaussian is seldom far off."""
+        return self.indices == 1 and self.normal_prior and self.monotone and not self.multimodal and self.hypers <= 3
+
     def design(self, hyper: Hyper, play: Play) -> Design:
         """The affine map from parameters to this play's indices."""
         zeros = jnp.zeros(len(self.shared_names)), jnp.zeros(self.own)

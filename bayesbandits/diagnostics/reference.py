@@ -7,12 +7,15 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.beliefs.structure import Values
+from bayesbandits.beliefs.structure import Parametric, Structure, Values
 from bayesbandits.diagnostics import nuts, outcomes
 from bayesbandits.diagnostics.outcomes import StaticModel
 from bayesbandits.diagnostics.rewards import affordable_draws, count_parameters, posterior_draws
-from bayesbandits.inference.automatic import MOST_PARAMETERS
+from bayesbandits.inference.agreement import unconstrained_draws
+from bayesbandits.inference.automatic import can_afford_particles
+from bayesbandits.inference.evidence import Summing
 from bayesbandits.inference.history import History
 from bayesbandits.inference.particles import Particles
 from bayesbandits.models.model import Model
@@ -21,7 +24,8 @@ MAX_PARETO_K = 0.7
 _BATCHES = 4
 # Importance sampling is relied on only with this many effective draws.
 _ENOUGH_DRAWS = 1000
-_CHAINS = 2
+_CHAINS, _NUTS_DRAWS = 2, 600
+_MOST_FOR_PARTICLES, _MOST_DENSE = 128, 200
 
 
 class Reference(NamedTuple):
@@ -40,23 +44,32 @@ def find_reference(model: Model, belief: Belief, history: History, key: PRNGKeyA
     Importance sampling from the belief is quicker, and comes first where there can be only one mode.
     """
     structure, rows = model.density.structure, outcomes.weighted_rows(model, history.rows)
-    values, log_density = posterior_draws(model, belief, history, key, affordable_draws(model) * _BATCHES)
+    size, count, known = count_parameters(model), affordable_draws(model), outcomes.counted_rows(history.rows)
+    values, log_density = posterior_draws(model, belief, history, key, count * _BATCHES)
     values, k = outcomes.latent_only(model, values), np.nan
+    proposed = values
+    if (
+        log_density is None
+        and structure.is_near_normal
+        and isinstance(belief.inference, Summing)
+        and size <= _MOST_DENSE
+    ):
+        proposed, log_density = _from_one_normal(belief, count * _BATCHES)
     if log_density is not None:
-        log_joint = np.asarray(_log_prior(StaticModel.of(model), values))
-        weights, k = _importance_weights(log_joint + outcomes.total_log_likelihood(model, values, rows) - log_density)
+        log_joint = np.asarray(_log_prior(StaticModel.of(model), proposed))
+        weights, k = _importance_weights(log_joint + outcomes.total_log_likelihood(model, proposed, rows) - log_density)
         effective = 1 / np.sum(weights**2)
-        if structure.is_glm and structure.normal_prior and k <= MAX_PARETO_K and effective >= _ENOUGH_DRAWS:
-            return Reference(values, weights, effective, "importance sampling"), k
-    if count_parameters(model) <= MOST_PARAMETERS:
-        method, known = Particles(), outcomes.counted_rows(history.rows)
+        if structure.is_near_normal and k <= MAX_PARETO_K and effective >= _ENOUGH_DRAWS:
+            return Reference(proposed, weights, effective, "importance sampling"), k
+    if isinstance(belief, ParticleBelief) or (size <= _MOST_FOR_PARTICLES and can_afford_particles(structure, known)):
+        method = Particles()
         seed = int(jax.random.bits(key, dtype=np.uint32))
         fresh = method.learn(method.started(structure.unconstrained(), belief.arms, known, seed=seed), known)
         count = fresh.values_per_arm
         return Reference(method.draws(fresh, key, count, None).values, _even(count), count / 2, "fresh particles"), k
-    if count_parameters(model) > nuts.MAX_PARAMETERS:
+    if size > nuts.MAX_PARAMETERS:
         return None, k
-    draws = affordable_draws(model)
+    draws = min(count, _NUTS_DRAWS)
     values, _ = nuts.run_nuts(model, values, rows, key, draws, _CHAINS)
     return Reference(values, _even(draws * _CHAINS), draws * _CHAINS / 2, "NUTS"), k
 
@@ -68,6 +81,21 @@ def pareto_smoothed(log_ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.n
     with np.errstate(all="ignore"):
         log_weights, k = array_stats.psislw(-log_ratios)  # It negates its input, as leave-one-out needs.
     return np.exp(log_weights), float(k)
+
+
+def _from_one_normal(belief: Parametric, count: int) -> tuple[Values, np.ndarray]:
+    """For a belief without a density: draws of the sites from a normal with its moments, and their log density."""
+    points = np.asarray(unconstrained_draws(belief, 8 * count))
+    noise = np.random.default_rng(0).standard_normal((count, points.shape[1]))
+    values, log_jacobian = _as_sites(
+        belief.structure, points.mean(0) + noise @ np.linalg.qr((points - points.mean(0)) / np.sqrt(len(points)), "r")
+    )
+    return values, -np.sum(noise**2, 1) / 2 - np.asarray(log_jacobian)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _as_sites(structure: Structure, points: Array) -> tuple[Values, Array]:
+    return jax.vmap(lambda point: structure.sites(*structure.unconstrained().split(point)))(points)
 
 
 def _even(count: int) -> np.ndarray:

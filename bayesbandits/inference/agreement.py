@@ -54,7 +54,11 @@ def can_replace(gaussian: Belief, particles: ParticleBelief, contexts: np.ndarra
     errors = summary(gaussian, contexts, everyone).errors(summary(particles, contexts, everyone))
     if not all(np.abs(error).max() <= limit for error, limit in zip(errors, _CLOSE, strict=True)):
         return False
-    points, weights, drawn = np.asarray(particles.points), np.asarray(particles.weights), np.asarray(_points(gaussian))
+    points, weights, drawn = (
+        np.asarray(particles.points),
+        np.asarray(particles.weights),
+        np.asarray(unconstrained_draws(gaussian, 2048)),
+    )
     mean = points @ weights
     sd = np.sqrt((points - mean[:, None]) ** 2 @ weights)
     return bool((np.abs([drawn.mean(0) - mean, drawn.std(0) - sd]) <= _ROUGHLY * sd).all())
@@ -75,10 +79,12 @@ def _summary(belief: Belief, context: Array, available: Bool[Array, " arms"]) ->
     return *belief.predict(context)[0], chance
 
 
-@jax.jit
-def _points(belief: Belief) -> Float[Array, "draws parameters"]:
+@jax.jit(static_argnums=1)
+def unconstrained_draws(belief: Belief, count: int) -> Float[Array, "draws parameters"]:
+    """Draws from a Gaussian belief, laid out as particles' points are."""
+
     def one(key: Array) -> Array:
         hyper, params, _ = belief.inference.sample(belief, key)  # type: ignore[attr-defined]
         return jnp.append(hyper, params.flat())
 
-    return jax.vmap(one)(jax.random.split(threefry_key(make_key(0)), 2048))
+    return jax.vmap(one)(jax.random.split(threefry_key(make_key(0)), count))

@@ -16,16 +16,19 @@ from bayesbandits.inference import agreement, coreset
 from bayesbandits.inference.evidence import Evidence, EvidenceHistory, on_host
 from bayesbandits.inference.history import History, checked, next_checkpoint, padded
 from bayesbandits.inference.mixture import Mixture
-from bayesbandits.inference.particles import Particles
+from bayesbandits.inference.particles import KEPT_ROWS, Particles
 from bayesbandits.inference.variational import Variational
 from bayesbandits.numerics import in_float64, with_named_leaves
 
+# Each pair is for most models, and for those that are near normal, which need particles less.
 # A model with more parameters is left to the Gaussian from the start.
-MOST_PARAMETERS = 128
-# Particles are cheap on fewer rows than this, and a Gaussian that agrees by chance may soon stop agreeing.
-FIRST_HANDOVER = next_checkpoint(1000)
-# Particles that move by fewer distinct rows times parameters than this cost no more than a Gaussian would.
+_MOST_PARAMETERS = (128, 32)
+# Past this much `work`, a fit takes a minute or so, and the Gaussian takes over unmeasured.
+_MOST_WORK = (2**16, 2**14)
+# Below this much, particles cost no more than a Gaussian would.
 _LEAST_WORK = 256
+# A Gaussian that agrees on fewer rows than this may do so by chance.
+FIRST_HANDOVER = next_checkpoint(1000)
 _CONTEXTS = 32
 
 
@@ -50,6 +53,22 @@ class AutomaticParticles(_Automatic, Particles):
 
 
 _PARTICLES = AutomaticParticles()
+
+
+def suits_particles(structure: Structure, parameters: int) -> bool:
+    """Whether a model is small enough to start on particles."""
+    return parameters <= _MOST_PARAMETERS[structure.is_near_normal]
+
+
+def work(structure: Structure, rows: Rows) -> int:
+    """What moving particles by these rows costs: parameters times distinct rows times the cost of each."""
+    model = structure.unconstrained()
+    return model.size * min(coreset.count_distinct(rows, model.is_normal), KEPT_ROWS) * model.row_cost
+
+
+def can_afford_particles(structure: Structure, rows: Rows) -> bool:
+    """Whether particles can be fitted to these rows in reasonable time."""
+    return work(structure, rows) <= _MOST_WORK[structure.is_near_normal]
 
 
 def gaussian_method(structure: Structure) -> Variational | Mixture:
@@ -82,7 +101,7 @@ class AutomaticHistory(EvidenceHistory):
             super().__init__(gaussian_method(belief.structure), belief, width)
             return
         History.__init__(self, gaussian_method(belief.structure), width)
-        self.due = FIRST_HANDOVER
+        self.due = _first_check(belief)
         # A Gaussian takes long to compile, so there is none until it is needed. The prior particles stand in.
         self._first, self._reference = belief, None  # type: ignore[assignment]
         self._folded = on_host(belief.target.folded * float(belief.target.share))
@@ -112,6 +131,14 @@ class AutomaticHistory(EvidenceHistory):
     @in_float64
     def learn[B: Belief](self, belief: B, rows: Rows) -> B:
         is_scheduled = self.count + len(rows.arm) >= self.due
+        if self._has_particles and is_scheduled:
+            known = Rows.joined([belief.target.known, rows])
+            if not can_afford_particles(belief.structure, known):
+                twin = self.copy()  # If the Gaussian fails, the particles must go on as they were.
+                twin._has_particles = False
+                belief = EvidenceHistory.learn(twin, twin._start_of_gaussian(belief), rows)
+                vars(self).update(vars(twin))
+                return belief
         if not self._has_particles:
             belief = super().learn(belief, rows)
         elif len(rows.arm):
@@ -134,21 +161,25 @@ class AutomaticHistory(EvidenceHistory):
 
     @in_float64
     def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
-        self._trusted = False
-        if self._has_particles and self.complete and not which[self.rows.arm].any():
+        had_particles, self._trusted = self._has_particles, False
+        if had_particles and not (which[self.rows.arm].any() or _holds_evidence(belief, which)):
             return belief
         belief = super().reset_arms(self._handed_over(belief), which)
-        return self._chosen(belief, compare=False)
+        return self._chosen(belief, compare=False) if had_particles else belief
 
     @in_float64
     def moved_to[B: Belief](self, belief: B, prior: B) -> B:
-        if self._has_particles and isinstance(prior, ParticleBelief):
-            moved = checked(_PARTICLES.moved_to(belief, prior)) if self.complete else None
-            if moved is not None:
-                self._first, self._reference, self._folded = prior, None, on_host(prior.target.folded)
-                return moved
-        self._trusted = False
-        return self._chosen(super().moved_to(self._handed_over(belief), gaussian_prior(prior)), compare=False)
+        had_particles, self._trusted, structure = self._has_particles, False, prior.structure
+        if had_particles and structure is belief.structure:
+            return belief.replace(arms=prior.arms)
+        if had_particles and isinstance(prior, ParticleBelief) and self.complete:
+            moved = checked(_PARTICLES.moved_to(belief, prior))
+            self._first, self._reference, self._folded = prior, None, on_host(prior.target.folded)
+            return moved
+        moved = super().moved_to(self._handed_over(belief), gaussian_prior(prior))
+        # A new arm with a normal prior is in safe hands until the next check.
+        is_safe = not had_particles and structure.normal_prior and not structure.multimodal
+        return moved if is_safe else self._chosen(moved, compare=False)
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> Self:
         if any(name.startswith("reference.") for name in arrays):
@@ -170,7 +201,7 @@ class AutomaticHistory(EvidenceHistory):
     def _note_refit(self, belief: Belief, spent: int = 0) -> None:
         if isinstance(belief, ParticleBelief):
             History._note_refit(self, belief, spent)
-            self.due = max(self.due, FIRST_HANDOVER)
+            self.due = max(self.due, _first_check(belief))
         else:
             super()._note_refit(belief, spent)
 
@@ -181,20 +212,28 @@ class AutomaticHistory(EvidenceHistory):
 
     def _chosen[B: Belief](self, belief: B, compare: bool = True, rows: Rows | None = None) -> B:
         """The belief that decides from here on: this one, or the other kind for the same rows."""
+        rows, structure = self.rows if rows is None else rows, belief.structure
         compare &= self.count >= FIRST_HANDOVER
-        rows = self.rows if rows is None else rows
         if not isinstance(belief.inference, _Automatic) or (self._trusted and not self._has_particles):
             return belief
-        if self._has_particles:
-            self._note_refit(belief)
-            if len(coreset.merged(belief.target.known)[0].arm) * belief.model.size < _LEAST_WORK:
+        if not self._has_particles:
+            if not can_afford_particles(structure, rows):
                 return belief
-            particles, gaussian = belief, self._refit_reference(belief, rows)
-        else:
             try:
                 particles, gaussian = self._particles(belief, rows), belief
             except ValueError:
                 return belief
+        else:
+            self._note_refit(belief)
+            known = belief.target.known
+            must = not can_afford_particles(structure, known)
+            if not (must or (compare and work(structure, known) >= _LEAST_WORK)):
+                return belief
+            particles, gaussian = belief, self._refit_reference(belief, rows)
+            if must and gaussian is not None:
+                self._has_particles = False
+                self._note_refit(gaussian)
+                return gaussian
         contexts = rows.context[np.linspace(0, len(rows.arm) - 1, _CONTEXTS * compare).astype(int)]
         self._trusted = compare and gaussian is not None and agreement.can_replace(gaussian, particles, contexts)
         self._has_particles = not self._trusted
@@ -208,13 +247,17 @@ class AutomaticHistory(EvidenceHistory):
 
     def _refit_reference(self, belief: Belief, rows: Rows) -> Belief | None:
         """The Gaussian for these rows and the folded ones, which becomes the reference; None if it cannot be fitted."""
-        if self._reference is None:
-            self._reference = on_host(gaussian_prior(belief))
         with contextlib.suppress(ValueError):
-            start = self._reference.replace(arms=belief.arms)
+            start = self._start_of_gaussian(belief)
             self._reference = on_host(checked(self.inference.refit(start, padded(rows), self.folded)))
             return self._reference
         return None
+
+    def _start_of_gaussian(self, belief: Belief) -> Belief:
+        """The last Gaussian that was fitted, or else its prior, on the belief's arms."""
+        if self._reference is None:
+            self._reference = on_host(gaussian_prior(belief))
+        return self._reference.replace(arms=belief.arms)
 
     def _handed_over(self, belief: Belief) -> Belief:
         """The Gaussian, for a change that only it can make."""
@@ -224,6 +267,18 @@ class AutomaticHistory(EvidenceHistory):
             raise ValueError(f"nothing was changed: {self.inference.failure}")
         self._has_particles = self._trusted = False
         return gaussian
+
+
+def _first_check(belief: ParticleBelief) -> int:
+    """The first row count at which particles could be too dear, or else may hand over."""
+    model = belief.model
+    affordable = _MOST_WORK[belief.structure.is_near_normal] // (model.size * model.row_cost)
+    return min(next_checkpoint(affordable), FIRST_HANDOVER)
+
+
+def _holds_evidence(belief: ParticleBelief, which: np.ndarray) -> bool:
+    """Whether the particles may have learned of these arms from rows that have left the window."""
+    return bool(which[belief.target.known.arm].any() or belief.target.folded.weight > 0)
 
 
 def _like(belief: Belief) -> Belief:

@@ -21,7 +21,9 @@ def merged(*blocks: Rows) -> tuple[Rows[np.ndarray], Float[np.ndarray, "blocks r
     rows = Rows.joined(blocks)
     first, place = _distinct(rows.arm, rows.value, rows.context, rows.outcomes)
     block = np.repeat(np.arange(len(blocks)), [len(each.arm) for each in blocks])
-    weights = np.bincount(block * len(first) + place, rows.weight, len(blocks) * len(first)).reshape(len(blocks), -1)
+    weights = np.bincount(block * len(first) + place, rows.weight, len(blocks) * len(first)).reshape(
+        len(blocks), len(first)
+    )
     kept = weights.any(0)
     return rows.take(first[kept])._replace(weight=weights.sum(0)[kept]), weights[:, kept]
 
@@ -39,6 +41,12 @@ def paired(rows: Rows) -> Rows[np.ndarray]:
     plays = rows.take(first)._replace(weight=weight / 2)
     pairs = (plays._replace(outcomes=(mean + side * sd)[:, None]).take(is_many) for side in (-1, 1))
     return Rows.joined([rows.take(~is_many[place]), *pairs])
+
+
+def count_distinct(rows: Rows, is_normal: bool) -> int:
+    """How many rows are left after `merged` and, for a normal outcome, `paired`."""
+    rows = merged(rows)[0]
+    return len((paired(rows) if is_normal else rows).arm)
 
 
 def condensed(rows: Rows, size: int, terms: Terms, rng: np.random.Generator) -> Rows[np.ndarray]:

@@ -22,8 +22,8 @@ from bayesbandits.numerics import in_float64, make_key, named_leaves, with_named
 PARTICLES = 4096
 MAX_PARAMETERS = 1000
 # Up to this many distinct rows are kept as they are, and more are condensed to this many.
-_KEPT_ROWS = 1024
-_BUFFER = 2 * _KEPT_ROWS
+KEPT_ROWS = 1024
+_BUFFER = 2 * KEPT_ROWS
 _CONDENSING_DRAWS = 1024
 # The particles move once their effective number falls below this share.
 _LEAST_EFFECTIVE = 0.3
@@ -131,7 +131,7 @@ class Particles(Inference[ParticleBelief]):
         for left in reversed(range(blocks)):
             wanted = coreset.merged(known, rows.take(order[: len(order) >> left]))[0]
             wanted = coreset.paired(wanted) if belief.model.is_normal else wanted
-            wanted = coreset.condensed(wanted, _KEPT_ROWS, functools.partial(_row_terms, belief), rng)
+            wanted = coreset.condensed(wanted, KEPT_ROWS, functools.partial(_row_terms, belief), rng)
             points, moved = _carried(belief, moved, wanted, rng, settle=not left and len(order) > 1), wanted
             belief = belief.replace(points=points, target=target._replace(moved_share=target.share))
         return _resting(belief, moved)
@@ -171,6 +171,9 @@ class ParticleHistory(History):
     @in_float64
     def refit[B](self, belief: B) -> B:
         return checked(self.inference.refit(belief, None, None))  # type: ignore[arg-type]
+
+    def _can_refit(self, more: int) -> bool:
+        return False
 
 
 @jax.jit
@@ -310,7 +313,9 @@ def _each_row(model: Unconstrained, arms: ArmTable, prepared: Array, rows: Rows)
 
 def _over_rows[T](terms: _Terms, function: Callable[[Rows], T], start: T) -> T:
     """`start` plus the sum of `function` over the rows. Row by row is as quick as in blocks, and skips the padding."""
-    return jax.lax.fori_loop(0, terms.held, lambda at, total: jax.tree.map(jnp.add, total, function(terms.rows.take(at))), start)
+    return jax.lax.fori_loop(
+        0, terms.held, lambda at, total: jax.tree.map(jnp.add, total, function(terms.rows.take(at))), start
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)

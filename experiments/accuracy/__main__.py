@@ -70,7 +70,7 @@ def measure(case: Case, rows: Rows, right: Reference, args: argparse.Namespace) 
     gaps = np.abs(_predictions(agent, case.judged) - [right.mean, right.sd, right.chance])
     errors = float(np.max(gaps[0] / unit)), float(np.max(gaps[1] / unit)), float(np.max(gaps[2]))
     status = agent.diagnose()["status"].sel(check="approximation").item() if args.diagnose else None
-    return Result(errors, type(getattr(belief, "inference", belief)).__name__, seconds, status)
+    return Result(errors, belief.inference.name, seconds, status)
 
 
 def _error_cells(mean: float, sd: float, chance: float) -> list[str]:

@@ -160,7 +160,7 @@ def test_a_plate_of_categories_keeps_its_prior_and_its_scale():
                 tight = numpyro.sample("tight", dist.Normal(0.0, 1.0))
         numpyro.sample("y", dist.Normal((level + tight)[context["shop"]], 1.0))
 
-    agent = bb.Agent(bb.Model(model, 1, EXAMPLE[["shop"]]))
+    agent = bb.Agent(bb.Model(model, 1, EXAMPLE[["shop"]], inference="laplace"))
     for shop in ("p", "new"):
         assert_allclose(posterior(agent, {"shop": shop}), [0, 1.25**0.5], atol=1e-6)
 

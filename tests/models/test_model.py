@@ -83,7 +83,7 @@ def pricing():
 
 def test_a_glm_is_found_and_printed(pricing):
     assert pricing.prior().structure.indices == 1
-    for text in ["base ~ Normal(loc=5, scale=1)", "y ~ Poisson", "maximises: expected_reward", "Laplace for a GLM"]:
+    for text in ["base ~ Normal(loc=5, scale=1)", "y ~ Poisson", "maximises: expected_reward", "this is a GLM"]:
         assert text in repr(pricing)
 
 

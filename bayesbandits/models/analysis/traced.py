@@ -17,7 +17,7 @@ from bayesbandits.beliefs.structure import NoisePrior, Play, RatePrior, Values, 
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.records import ArmTable, Rows
-from bayesbandits.inference.automatic import MOST_PARAMETERS, AutomaticParticles
+from bayesbandits.inference.automatic import AutomaticParticles, suits_particles
 from bayesbandits.inference.laplace import Laplace
 from bayesbandits.inference.linear import LinearGaussian, NormalInverseGamma
 from bayesbandits.inference.mixture import Mixture
@@ -193,8 +193,8 @@ class TracedModel:
             return Laplace(), "as it was when this agent was stored"
         if structure.is_glm and structure.normal_prior and not hypers:
             return gaussian, "as this is a GLM with normal priors"
-        if size > MOST_PARAMETERS:
-            return gaussian, f"as {size:,} parameters are too many for particles"
+        if not suits_particles(structure, size):
+            return gaussian, f"as there are {size:,} parameters"
         return AutomaticParticles(), f"as there are only {size} parameters; a Gaussian takes over once it is as good"
 
 

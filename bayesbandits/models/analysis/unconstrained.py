@@ -1,12 +1,13 @@
 """A model on one vector of real numbers, as particles need it."""
 
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.gaussian import Params, Scalar
@@ -21,6 +22,7 @@ from bayesbandits.models.analysis.roles import Roles
 from bayesbandits.numerics import threefry_key
 
 _FACTORISATIONS = frozenset({"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd"})
+_DEAR = (dist.GammaPoisson, dist.BetaBinomial, dist.Beta)
 # A draw from a very vague prior may round to the edge of its support. It is moved this far inside.
 _FARTHEST = 300.0
 
@@ -53,7 +55,10 @@ class UnconstrainedModel:
         self._head = whole.giving(self._cut)
         self._tail = whole.giving(whole.outputs, (self._cut, whole.inputs[1]))
         traced = jax.make_jaxpr(lambda point: (self.prepare(point), self.log_prior(point)))(np.zeros(self.size))
-        self.calls_lapack = _factorises(traced.jaxpr)
+        self.calls_lapack = any(each.primitive.name in _FACTORISATIONS for each in _operations(traced.jaxpr))
+        # These have gamma functions of the parameters, which cost more than all the rest.
+        inner = [vars(law).get("base_dist", law) for law in map(densities.core, joint.stated.likelihood.laws)]
+        self.row_cost = sum(10 if isinstance(law, _DEAR) else 1 for law in inner)
 
     def sample(self, key: PRNGKeyArray) -> Point:
         joint, free, values = self._joint, {}, {}  # type: ignore[var-annotated]
@@ -133,8 +138,8 @@ class UnconstrainedModel:
         return self._joint.run(self._tail.giving(outputs), cut, self._joint.inputs(play), {}, steady_power)  # type: ignore[arg-type]
 
 
-def _factorises(jaxpr: Jaxpr) -> bool:
-    return any(
-        equation.primitive.name in _FACTORISATIONS or any(map(_factorises, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+def _operations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _operations(inner)

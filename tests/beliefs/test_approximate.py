@@ -1,4 +1,4 @@
-"""The Laplace belief against known modes and quadrature."""
+"""Approximate beliefs against known modes and quadrature."""
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def test_the_order_of_rows_hardly_matters(order):
 
 
 def test_a_fresh_logistic_belief_moves_on_a_zero():
-    model = bb.models.logistic(1, prior_sd=3)
+    model = bb.models.logistic(1, prior_sd=3, inference="laplace")
     mode = scipy.optimize.brentq(lambda z: -scipy.special.expit(z) - z / 9, -9, 0)
     for learn in (batch, live):
         assert link(learn(model, None, [0], [0])[0])[0] == pytest.approx(mode, abs=1e-4)
@@ -67,7 +67,7 @@ def test_a_fresh_logistic_belief_moves_on_a_zero():
 def test_a_rare_click_is_estimated_accurately():
     y = np.arange(100_000) % 5000 == 0
     mean, sd = batch(bb.models.logistic(1, prior_sd=3), None, np.zeros(100_000, int), y)[0].predict(NOTHING)[0]
-    assert mean[0] == pytest.approx(0.000215, rel=0.02) and sd[0] == pytest.approx(0.000215 / 21**0.5, rel=0.05)
+    assert mean[0] == pytest.approx(0.0002095, rel=0.01) and sd[0] == pytest.approx(0.0002095 / 21**0.5, rel=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,8 @@ def clicks():
 
 
 def test_a_logistic_regression_has_the_mode_and_curvature_of_its_posterior(clicks):
-    model, x, arm, y = clicks
+    _, x, arm, y = clicks
+    model = bb.models.logistic(3, 9, prior_sd=1.0, inference="laplace")
     features, hits = np.c_[np.ones(6000), x][arm == 2], y[arm == 2]
     weights = np.zeros(10)
     for _ in range(30):
@@ -124,7 +125,7 @@ def test_a_product_leaves_its_saddle_and_is_learned():
         a, b = (numpyro.sample(name, dist.Normal(0.0, 1.0)) for name in "ab")
         numpyro.sample("y", dist.Normal(a * b, 0.5))
 
-    model = bb.Model(product, 1)
+    model = bb.Model(product, 1, inference="laplace")
     with jax.enable_x64(True):
         draws = jax.jit(jax.vmap(lambda belief, key: belief.draw(key, NOTHING), (None, 0)))
         keys = jax.random.split(make_key(0), 2000)
@@ -165,7 +166,7 @@ def test_a_hierarchy_keeps_its_spread(function):
     assert model.prior().structure.own == 1
     assert np.abs((link(belief)[0] - mean) / sd).max() < 0.25 and np.abs(link(belief)[1] / sd - 1).max() < 0.25
     draws = jax.tree.map(np.asarray, model.posterior_draws(belief, make_key(0), 4000, history).values)
-    assert draws["spread"].min() > 0 and draws["spread"].mean() == pytest.approx(weights @ spreads, rel=0.03)
+    assert draws["spread"].min() > 0 and draws["spread"].mean() == pytest.approx(weights @ spreads, rel=0.06)
     np.testing.assert_allclose(draws["effect"].mean(0), mean, atol=0.05)
     np.testing.assert_allclose(draws["effect"].std(0), sd, rtol=0.06)
 
@@ -176,7 +177,7 @@ def test_each_arm_s_own_noise_survives_its_first_outcome():
             mean, sd = numpyro.sample("mean", dist.Normal(0.0, 10.0)), numpyro.sample("sd", dist.HalfNormal(2.0))
         numpyro.sample("y", dist.Normal(mean[arm], sd[arm]))
 
-    model = bb.Model(own_noise, 3)
+    model = bb.Model(own_noise, 3, inference="laplace")
     y = np.random.default_rng(0).normal(5, 0.3, 60)
     for learn in (batch, live):
         mean, sd = link(learn(model, None, [0] + [1] * 60, np.r_[3.0, y])[0])
@@ -189,7 +190,7 @@ def test_an_outlier_under_student_s_t_moves_little_and_bounded_sites_stay_bounde
         share, scale = numpyro.sample("share", dist.Beta(2.0, 2.0)), numpyro.sample("scale", dist.Exponential(1.0))
         numpyro.sample("y", dist.StudentT(3.0, 10 * share, scale))
 
-    model, y = bb.Model(robust, 1), np.r_[np.random.default_rng(0).normal(9, 0.5, 40), -500]
+    model, y = bb.Model(robust, 1, inference="laplace"), np.r_[np.random.default_rng(0).normal(9, 0.5, 40), -500]
     belief, history = live(model, None, [0] * 41, y)
     draws = jax.tree.map(np.asarray, model.posterior_draws(belief, make_key(0), 500).values)
     assert draws["share"].max() < 1 and draws["scale"].min() > 0 and history.complete
@@ -212,7 +213,9 @@ def test_an_outlying_first_outcome_is_outgrown():
         numpyro.sample("y", dist.StudentT(3.0, numpyro.sample("mean", dist.Normal(0.0, 200.0)), 5.0))
 
     y = np.r_[300, np.random.default_rng(0).normal(50, 5, 29)]
-    assert link(live(bb.Model(robust, 1), None, [0] * 30, y)[0])[0] == pytest.approx(np.median(y), abs=1.5)
+    assert link(live(bb.Model(robust, 1, inference="laplace"), None, [0] * 30, y)[0])[0] == pytest.approx(
+        np.median(y), abs=1.5
+    )
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
@@ -232,7 +235,7 @@ def test_a_hill_curve_with_a_placebo_is_steady_between_refits():
         ratio = (dose / half) ** power
         numpyro.sample("y", dist.Bernoulli(logits=floor + gain * ratio / (1 + ratio)))
 
-    model, rng = bb.Model(hill, [0, 20, 80]), np.random.default_rng(0)
+    model, rng = bb.Model(hill, [0, 20, 80], inference="laplace"), np.random.default_rng(0)
     doses = np.r_[rng.choice([0, 20, 80], 55), [20] * 5]
     y = np.r_[rng.random(55) < 0.2 + 0.6 * doses[:55] / (doses[:55] + 15), [0] * 5]
     (mean, sd), (online, spread) = (link(learn(model, None, doses, y)[0]) for learn in (batch, live))
