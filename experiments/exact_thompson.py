@@ -36,7 +36,7 @@ def vague_rates(context: None, arm: Array, n_arms: int) -> None:
 
 
 class Grid:
-    """A posterior on a grid. `rewards` has a row for each point, and `log_posterior` takes each arm's pulls and sums."""
+    """A posterior on a grid. `rewards` has a row for each point; the methods take each arm's pulls and sums."""
 
     rewards: np.ndarray
 

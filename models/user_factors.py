@@ -1,8 +1,8 @@
 """Ratings of users × genres as a matrix of rank 2: each user has a taste, and each genre has traits.
 
 What one user says of a genre informs all who are like them, so few need to try every genre. The factors can be rotated
-without changing any rating: read the predictions, and not the sites. Particles follow all rotations at once, and are slow
-to move along them, so the example learns a day's ratings at a time.
+without changing any rating: read the predictions, and not the sites. Particles follow all rotations at once, and are
+slow to move along them, so the example learns a day's ratings at a time.
 
     python models/user_factors.py
 """

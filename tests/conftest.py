@@ -14,6 +14,7 @@ OPTIMISED = (
     "agent/test_choices.py",
     "diagnostics/test_checks.py",
     "diagnostics/test_posteriors.py",
+    "gallery/test_models.py",
     "inference/test_faults.py",
     "inference/test_methods.py",
     "neural/test_learning.py",

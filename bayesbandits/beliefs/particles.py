@@ -71,16 +71,16 @@ class Unconstrained(Protocol):
         """A point as the structure takes it."""
 
 
-class Target(NamedTuple):
+class Target[A: np.ndarray | np.int64 | Array](NamedTuple):
     """What the particles have learned, which they must see again whenever they move."""
 
     rows: Rows  # a buffer of fixed length; the first `held` count
-    held: Int[Array, ""]
+    held: Int[A, ""]
     folded: Quadratic  # the evidence of rows that are no longer at hand
     # The weights that the rows and that evidence had at the last move. The particles' own weights make up the rest.
-    moved_weight: Float[Array, " rows"]
-    moved_share: Scalar
-    share: Scalar  # of `folded`, after forgetting
+    moved_weight: Float[A, " rows"]
+    moved_share: Float[A, ""]
+    share: Float[A, ""]  # of `folded`, after forgetting
 
     @property
     def known(self) -> Rows[np.ndarray]:

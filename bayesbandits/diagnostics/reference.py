@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.beliefs.structure import Parametric, Structure, Values
+from bayesbandits.beliefs.structure import Structure, Values
 from bayesbandits.diagnostics import nuts, outcomes
 from bayesbandits.diagnostics.outcomes import StaticModel
 from bayesbandits.diagnostics.rewards import affordable_draws, count_parameters, posterior_draws
@@ -54,10 +54,12 @@ def find_reference(model: Model, belief: Belief, history: History, key: PRNGKeyA
         and isinstance(belief.inference, Summing)
         and size <= _MOST_DENSE
     ):
-        proposed, log_density = _from_one_normal(belief, count * _BATCHES)
+        proposed, log_density = _from_one_normal(belief, structure, count * _BATCHES)
     if log_density is not None:
         log_joint = np.asarray(_log_prior(StaticModel.of(model), proposed))
-        weights, k = _importance_weights(log_joint + outcomes.total_log_likelihood(model, proposed, rows) - log_density)
+        weights, k = _importance_weights(
+            log_joint + outcomes.total_log_likelihood(model, proposed, rows) - np.asarray(log_density)
+        )
         effective = 1 / np.sum(weights**2)
         if structure.is_near_normal and k <= MAX_PARETO_K and effective >= _ENOUGH_DRAWS:
             return Reference(proposed, weights, effective, "importance sampling"), k
@@ -83,14 +85,14 @@ def pareto_smoothed(log_ratios: Float[np.ndarray, " draws"]) -> tuple[Float[np.n
     return np.exp(log_weights), float(k)
 
 
-def _from_one_normal(belief: Parametric, count: int) -> tuple[Values, np.ndarray]:
+def _from_one_normal(belief: Belief, structure: Structure, count: int) -> tuple[Values, Array]:
     """For a belief without a density: draws of the sites from a normal with its moments, and their log density."""
     points = np.asarray(unconstrained_draws(belief, 8 * count))
     noise = np.random.default_rng(0).standard_normal((count, points.shape[1]))
     values, log_jacobian = _as_sites(
-        belief.structure, points.mean(0) + noise @ np.linalg.qr((points - points.mean(0)) / np.sqrt(len(points)), "r")
+        structure, points.mean(0) + noise @ np.linalg.qr((points - points.mean(0)) / np.sqrt(len(points)), "r")
     )
-    return values, -np.sum(noise**2, 1) / 2 - np.asarray(log_jacobian)
+    return values, -log_jacobian - np.sum(noise**2, 1) / 2
 
 
 @functools.partial(jax.jit, static_argnums=0)

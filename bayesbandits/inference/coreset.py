@@ -57,11 +57,11 @@ def condensed(rows: Rows, size: int, terms: Terms, rng: np.random.Generator) -> 
     """
     if len(rows.arm) <= size:
         return rows
-    total, spreads = 0.0, []
+    total, spreads = np.zeros(()), []
     for start in range(0, len(rows.arm), _CHUNK):
         piece = rows.take(slice(start, start + _CHUNK))
         centred = _centred(terms(piece)) * piece.weight[:, None]
-        total += centred.sum(0)
+        total = total + centred.sum(0)
         spreads.append(np.sqrt(np.mean(centred**2, 1)))
     # The second term keeps rows that say little now, but may matter once the posterior has moved.
     spread = np.concatenate(spreads)

@@ -145,14 +145,12 @@ class EvidenceHistory(History):
         kept = Rows.joined([self.rows, recent]).take(slice(-self.capacity, None))
         self._keep(kept, padded_size(len(kept.arm)))
         self.count += count
-        evidence, window = self.inference.evidence(belief), self.summed(belief, self.rows)
-        rest = evidence if window is None else evidence + window * -1.0
-        self._folded = on_host(rest * float(rest.weight > 1e-9 * evidence.weight))
+        self._fold_all_but_window(belief)
         self._note_refit(belief)
         return belief
 
     @in_float64
-    def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
+    def reset_arms(self, belief: Belief, which: np.ndarray) -> Belief:
         if not (belief.structure.own or belief.arms.features.size):  # type: ignore[attr-defined]
             # The model reads only an arm's value, which each row records, so the rows stay valid.
             return checked(self.inference.reset_arms(belief, which))
@@ -163,10 +161,16 @@ class EvidenceHistory(History):
         return belief
 
     @in_float64
-    def moved_to[B: Belief](self, belief: B, prior: B) -> B:
+    def moved_to(self, belief: Belief, prior: Belief) -> Belief:
         moved = super().moved_to(belief, prior)
         self._folded, self._reference = on_host((self.inference.carried_to(belief, self.folded, prior), moved))
         return moved
+
+    def _fold_all_but_window(self, belief: Belief) -> None:
+        """Set the folded evidence to what the belief has learned from rows outside the window."""
+        evidence, window = self.inference.evidence(belief), self.summed(belief, self.rows)
+        rest = evidence if window is None else evidence + window * -1.0
+        self._folded = on_host(rest * float(rest.weight > 1e-9 * evidence.weight))
 
     def _state(self) -> dict[str, PyTree]:
         return super()._state() | {"folded": self.folded, "reference": self._reference}
@@ -178,7 +182,7 @@ class EvidenceHistory(History):
     def _can_refit(self, more: int) -> bool:
         return self.inference.refits
 
-    def _added[B: Belief](self, belief: B, rows: Rows) -> B:
+    def _added(self, belief: Belief, rows: Rows) -> Belief:
         if self.inference.refits:
             return super()._added(belief, rows)
         for piece in chunks(rows._replace(context=rows.context[:, :0])):
@@ -190,7 +194,7 @@ class EvidenceHistory(History):
         self._folded, self._reference = folded, on_host(belief)
         return belief
 
-    def _relearned[B: Belief](self, belief: B, prior: B, rows: Rows, factor: float) -> B:
+    def _relearned(self, belief: Belief, prior: Belief, rows: Rows, factor: float) -> Belief:
         # If even the window's oldest row was learned after the forgetting, so were some of the folded ones.
         all_new = (self.rows.weight[:1] / factor > 2 * rows.count[:1]).any()
         folded = self._folded if all_new else on_host(self._folded * (1 / factor))

@@ -142,7 +142,7 @@ class History:
         return bool(drifted) and self.count > _FIRST_EARLY_REFIT and self._budget >= self._held + _REFIT_OVERHEAD
 
     @in_float64
-    def refit[B: Belief](self, belief: B) -> B:
+    def refit(self, belief: Belief) -> Belief:
         """The belief, fitted afresh to the window."""
         spent = (self._held + _REFIT_OVERHEAD) * (self.count < self.due)
         try:
@@ -152,7 +152,7 @@ class History:
         return belief
 
     @in_float64
-    def learn[B: Belief](self, belief: B, rows: Rows) -> B:
+    def learn(self, belief: Belief, rows: Rows) -> Belief:
         """Record a batch of rows, and return the belief after them."""
         rows, count = Rows._make(map(np.asarray, rows)), len(rows.arm)
         if not count:
@@ -167,14 +167,14 @@ class History:
         return self.refit(belief) if self._can_refit(0) and self.refit_due(self.inference.drifted(belief)) else belief
 
     @in_float64
-    def forget[B: Belief](self, belief: B, factor: float) -> B:
+    def forget(self, belief: Belief, factor: float) -> Belief:
         """Multiply the weight of everything learned by `factor`."""
         belief = checked(belief.inference.forget(belief, factor))
         self.discount(factor)
         return self.refreshed(belief)
 
     @in_float64
-    def refreshed[B: Belief](self, belief: B) -> B:
+    def refreshed(self, belief: Belief) -> Belief:
         """The belief, refitted if forgetting has worn it out."""
         return self.refit(belief) if belief.inference.wears_out and belief.inference.drifted(belief) else belief
 
@@ -185,7 +185,7 @@ class History:
             self._settle()
 
     @in_float64
-    def restore[B: Belief](self, belief: B, prior: B, factor: float, now: float) -> B:
+    def restore(self, belief: Belief, prior: Belief, factor: float, now: float) -> Belief:
         """Undo forgetting by `factor`, after the clock was set back to `now`. No row exceeds its full weight.
 
         The belief is fitted again, since forgetting has cost it precision that the history still has.
@@ -197,7 +197,7 @@ class History:
         return belief
 
     @in_float64
-    def reset_arms[B: Belief](self, belief: B, which: np.ndarray) -> B:
+    def reset_arms(self, belief: Belief, which: np.ndarray) -> Belief:
         """Return these arms to the prior. Their rows leave the window, but keep informing shared parameters."""
         belief = checked(self.inference.reset_arms(belief, which))
         if (theirs := which[self.rows.arm]).any():
@@ -205,7 +205,7 @@ class History:
         return belief
 
     @in_float64
-    def moved_to[B: Belief](self, belief: B, prior: B) -> B:
+    def moved_to(self, belief: Belief, prior: Belief) -> Belief:
         """The belief on the arms of `prior`."""
         if (moved := self.inference.moved_to(belief, prior)) is not None:
             return checked(moved)
@@ -247,13 +247,13 @@ class History:
         """Whether a refit after this many more rows would have all that the belief has learned."""
         return self.inference.refits and self.complete and self._held + more <= self.capacity
 
-    def _added[B: Belief](self, belief: B, rows: Rows) -> B:
+    def _added(self, belief: Belief, rows: Rows) -> Belief:
         """Learn and store rows, without a refit."""
         belief = checked(self.inference.learn(belief, rows))
         self._store(rows, belief)
         return belief
 
-    def _relearned[B: Belief](self, belief: B, prior: B, rows: Rows, factor: float) -> B:
+    def _relearned(self, belief: Belief, prior: Belief, rows: Rows, factor: float) -> Belief:
         """The belief fitted to `rows`, which replace the window after forgetting by `factor` was undone."""
         return checked(self.inference.learn(prior, rows))
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple
+from collections.abc import Mapping
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,32 +12,21 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
 from bayesbandits.beliefs.gaussian import Quadratic
 from bayesbandits.beliefs.particles import ParticleBelief, PerParticle, Target, Unconstrained
+from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
 from bayesbandits.data.records import ArmTable, Rows
-from bayesbandits.inference import coreset, smc
+from bayesbandits.inference import coreset, moves, smc
 from bayesbandits.inference.history import History, checked
+from bayesbandits.inference.moves import BUFFER
 from bayesbandits.inference.protocol import INVALID_PRIOR, Density, Draws, Inference
 from bayesbandits.numerics import in_float64, make_key, named_leaves, with_named_leaves
 
 PARTICLES = 4096
 MAX_PARAMETERS = 1000
 # Up to this many distinct rows are kept as they are, and more are condensed to this many.
-KEPT_ROWS = 1024
-_BUFFER = 2 * KEPT_ROWS
-_CONDENSING_DRAWS = 1024
+KEPT_ROWS = BUFFER // 2
 # The particles move once their effective number falls below this share.
 _LEAST_EFFECTIVE = 0.3
-
-
-class _Terms(NamedTuple):
-    """A log density: the prior without its factors, and then each of these times its weight."""
-
-    rows: Rows
-    held: ArrayLike
-    folded: Quadratic
-    share: ArrayLike  # of `folded`
-    factors: ArrayLike
-    in_other_form: ArrayLike  # whether the points are
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +36,7 @@ class Particles(Inference[ParticleBelief]):
     name: ClassVar[str] = "particles"
     refits: ClassVar[bool] = True
     wears_out: ClassVar[bool] = True
-    failure: ClassVar[str] = (
-        "no value of the parameters that the belief holds possible gives it a finite likelihood; check the context "
-        "and the outcome for extreme numbers, or widen the priors"
-    )
+    failure: ClassVar[str] = moves.FAILURE
 
     def prior(self, density: Density, arms: ArmTable) -> ParticleBelief:
         model = density.structure.unconstrained()
@@ -68,19 +54,19 @@ class Particles(Inference[ParticleBelief]):
         self, model: Unconstrained, arms: ArmTable, like: Rows, folded: Quadratic | None = None, seed: int = 0
     ) -> ParticleBelief:
         """Fresh particles from the prior and any evidence, for rows that have the columns of `like`."""
-        points, is_valid = map(np.asarray, _from_prior(model, make_key(seed), PARTICLES))
+        points, is_valid = map(np.asarray, moves.prior_points(model, make_key(seed), PARTICLES))
         if folded is None:
             folded = jax.tree.map(lambda leaf: np.zeros(leaf.shape), _no_evidence.eval_shape(model))
-        none, even = Rows._make(np.asarray(part)[:0] for part in like), np.full(points.shape[1], 1 / points.shape[1])
-        target = Target(none.padded(_BUFFER), np.int64(0), folded, np.zeros(_BUFFER), np.zeros(()), np.ones(()))
+        none, even = like.take(slice(0)), np.full(PARTICLES, 1 / PARTICLES)
+        target = Target(none.padded(BUFFER), np.int64(0), folded, np.zeros(BUFFER), np.zeros(()), np.ones(()))
         belief = ParticleBelief(arms, self, model.structure, points, None, even, None, target, np.int64(seed))  # type: ignore[arg-type]
         if model.has_factors or folded.weight > 0 or not is_valid:
             rng = np.random.default_rng(seed)
-            belief = belief.replace(points=_carried(belief, none, none, rng, from_prior=True))
+            belief = belief.replace(points=moves.carried(belief, none, none, rng, from_prior=True))
         return _resting(belief, none)
 
     def update(self, belief: ParticleBelief, row: Rows) -> ParticleBelief:
-        terms = _of_row(belief.model, belief.arms, belief.prepared, row)
+        terms = moves.row_likelihood(belief.model, belief.arms, belief.prepared, row)
         terms, target = jnp.where(jnp.isnan(terms), -jnp.inf, terms), belief.target
         rows = jax.tree.map(
             lambda buffer, part: jax.lax.dynamic_update_index_in_dim(buffer, part.astype(buffer.dtype), target.held, 0),
@@ -98,21 +84,21 @@ class Particles(Inference[ParticleBelief]):
         return belief.replace(target=target._replace(rows=rows, share=target.share * factor))
 
     def healthy(self, belief: ParticleBelief) -> Bool[Array, ""]:
-        return (jnp.sum(belief.weights) > 0) & (belief.target.held <= _BUFFER)
+        return (jnp.sum(belief.weights) > 0) & (belief.target.held <= BUFFER)
 
     def drifted(self, belief: ParticleBelief) -> Bool[Array, ""]:
-        return _is_worn(belief.weights) | (belief.target.held >= _BUFFER)
+        return _is_worn(belief.weights) | (belief.target.held >= BUFFER)
 
-    def refit(self, belief: ParticleBelief, rows: Rows | None, folded: object) -> ParticleBelief:
-        """Move the particles. The belief holds all the rows that this needs."""
-        return self.learn(belief, belief.target.rows.take(slice(0)))
+    def moved(self, belief: ParticleBelief) -> ParticleBelief:
+        """The same posterior with equal weights. The belief holds all the rows that this needs."""
+        return self.learn(belief, belief.target.known.take(slice(0)))
 
     def learn(self, belief: ParticleBelief, rows: Rows[np.ndarray]) -> ParticleBelief:
         """Move the particles through the rows, in random blocks that double, so that most steps see few of them.
 
         A batch that says little only reweights them.
         """
-        if 0 < len(rows.arm) <= min(max(int(belief.count) // 16, 1), _BUFFER - int(belief.target.held)):
+        if 0 < len(rows.arm) <= min(max(int(belief.count) // 16, 1), BUFFER - int(belief.target.held)):
             reweighted = super().learn(belief, rows)
             if _is_usable(reweighted):
                 return reweighted
@@ -131,8 +117,8 @@ class Particles(Inference[ParticleBelief]):
         for left in reversed(range(blocks)):
             wanted = coreset.merged(known, rows.take(order[: len(order) >> left]))[0]
             wanted = coreset.paired(wanted) if belief.model.is_normal else wanted
-            wanted = coreset.condensed(wanted, KEPT_ROWS, functools.partial(_row_terms, belief), rng)
-            points, moved = _carried(belief, moved, wanted, rng, settle=not left and len(order) > 1), wanted
+            wanted = coreset.condensed(wanted, KEPT_ROWS, functools.partial(moves.row_terms, belief), rng)
+            points, moved = moves.carried(belief, moved, wanted, rng, settle=not left and len(order) > 1), wanted
             belief = belief.replace(points=points, target=target._replace(moved_share=target.share))
         return _resting(belief, moved)
 
@@ -157,7 +143,7 @@ class Particles(Inference[ParticleBelief]):
         belief = with_named_leaves(prior.replace(prepared=None), arrays)
         if belief.points.shape != prior.points.shape:
             return belief
-        return belief.replace(prepared=_prepared(belief.model, belief.points))
+        return belief.replace(prepared=moves.prepare(belief.model, belief.points))
 
 
 class ParticleHistory(History):
@@ -169,8 +155,8 @@ class ParticleHistory(History):
         return bool(drifted)
 
     @in_float64
-    def refit[B](self, belief: B) -> B:
-        return checked(self.inference.refit(belief, None, None))  # type: ignore[arg-type]
+    def refit(self, belief: Belief) -> Belief:
+        return checked(cast(Particles, self.inference).moved(cast(ParticleBelief, belief)))
 
     def _can_refit(self, more: int) -> bool:
         return False
@@ -192,173 +178,13 @@ def _reweighted(belief: ParticleBelief, terms: PerParticle) -> ParticleBelief:
 
 def _resting(belief: ParticleBelief, rows: Rows) -> ParticleBelief:
     """The belief whose points have just moved, by these rows."""
-    model, points, buffer = belief.model, belief.points, rows.padded(_BUFFER)
+    model, points, buffer = belief.model, belief.points, rows.padded(BUFFER)
     target = belief.target._replace(
         rows=buffer, held=np.int64(len(rows.arm)), moved_weight=buffer.weight.copy(), moved_share=belief.target.share
     )
-    total = np.zeros(points.shape[1])
-    if len(rows.arm) or target.folded.weight > 0:
-        total = _log_density(
-            model,
-            belief.arms,
-            points,
-            _Terms(buffer, target.held, target.folded, target.share, np.zeros(()), np.False_),
-        )[1]
     even = np.full(points.shape[1], 1 / points.shape[1])
-    return belief.replace(prepared=_prepared(model, points), weights=even, log_likelihood_sum=total, target=target)
-
-
-def _carried(
-    belief: ParticleBelief,
-    old: Rows,
-    new: Rows,
-    rng: np.random.Generator,
-    settle: bool = True,
-    from_prior: bool = False,
-) -> smc.Points:
-    """The belief's points, which follow the posterior of the old rows, moved to that of the new."""
-    model, target = belief.model, belief.target
-    both, weights = coreset.merged(old, new)
-    # The rows that only the old density has come last, so that the moves at the new one can stop before them.
-    order = np.argsort(weights[1] == 0, kind="stable")
-    buffer, arms, folded = jax.device_put((both.take(order).padded(_BUFFER), belief.arms, target.folded))
-    ends = np.zeros((2, _BUFFER + 2))
-    ends[:, : len(order)], ends[:, -2:] = weights[:, order], [[target.moved_share, not from_prior], [target.share, 1]]
-
-    def terms(blend: np.ndarray, in_other_form: bool = False) -> _Terms:
-        held = np.flatnonzero(blend[:-2]).max(initial=-1) + 1
-        return _Terms(buffer._replace(weight=blend[:-2]), held, folded, blend[-2], blend[-1], np.bool(in_other_form))
-
-    def form(is_other: bool) -> smc.Form:
-        at = functools.lru_cache(1)(
-            lambda share: jax.device_put(terms((1 - share) * ends[0] + share * ends[1], is_other))
-        )
-
-        def value(points: smc.Points, share: float) -> smc.PerPoint:
-            return _possible(np.add(*map(np.asarray, _log_density(model, arms, points, at(share)))))
-
-        def with_gradient(points: smc.Points, share: float) -> tuple[smc.PerPoint, smc.Points]:
-            values, gradient = map(np.asarray, _with_gradient(model, arms, points, at(share)))
-            return _possible(values), np.where(np.isfinite(gradient), gradient, 0)
-
-        if not is_other:
-            return smc.Form(value, with_gradient)
-        enter, leave = (lambda points, way=way: np.asarray(_converted(model, way, points)) for way in (True, False))
-        return smc.Form(value, with_gradient, enter, leave)
-
-    def change(points: smc.Points) -> smc.PerPoint:
-        prior, rest = map(np.asarray, _log_density(model, arms, points, terms(ends[1] - ends[0])))
-        return np.where(np.isfinite(prior), rest, -np.inf)
-
-    try:
-        return smc.carried(
-            belief.points, smc.Bridge([form(False), *[form(True)] * model.has_other_form], change), rng, settle
-        )
-    except smc.Failed:
-        raise ValueError(f"nothing was learned: {Particles.failure}") from None
-
-
-def _possible(values: smc.PerPoint) -> smc.PerPoint:
-    return np.where(np.isfinite(values), values, -np.inf)
-
-
-def _row_terms(belief: ParticleBelief, rows: Rows) -> np.ndarray:
-    prepared = np.asarray(_prepared(belief.model, belief.points))[:, :_CONDENSING_DRAWS]
-    single = rows._replace(weight=np.ones(len(rows.arm))).padded(_BUFFER)
-    return np.asarray(_each_row(belief.model, belief.arms, prepared, single))[: len(rows.arm)]
-
-
-def _over_points[T](model: Unconstrained, function: Callable[[Array], T], points: Array) -> T:
-    """`function` of each column, as columns."""
-    if model.calls_lapack:
-        return jax.tree.map(jnp.transpose, jax.lax.map(function, points.T))
-    return jax.vmap(function, 1, -1)(points)
-
-
-def _before_rows(model: Unconstrained, terms: _Terms, points: Array) -> tuple[Array, PerParticle, PerParticle]:
-    """What the points prepare, their log prior without its factors, and the other terms that need no row."""
-
-    def folded(point: Array) -> Array:
-        hyper, params = model.split(point)
-        return terms.folded.at(params.times(model.structure.scales(hyper))).value
-
-    def from_other_form(points: Array) -> tuple[Array, PerParticle]:
-        return _over_points(model, model.from_other_form, points)
-
-    log_jacobian = jnp.zeros(points.shape[1])
-    if model.has_other_form:
-        points, log_jacobian = jax.lax.cond(
-            terms.in_other_form, from_other_form, lambda same: (same, log_jacobian), points
-        )
-    prepared, (prior, factors) = _over_points(
-        model, lambda point: (model.prepare(point), model.log_prior(point)), points
-    )
-    has_evidence = (terms.folded.weight > 0) & (terms.share != 0)
-    rest = jax.lax.cond(has_evidence, jax.vmap(folded, 1), lambda points: jnp.zeros(points.shape[1]), points)
-    return (
-        prepared,
-        prior + log_jacobian,
-        terms.share * rest + jnp.where(terms.factors == 0, 0, terms.factors * factors),
-    )
-
-
-def _of_row(model: Unconstrained, arms: ArmTable, prepared: Array, row: Rows) -> PerParticle:
-    return jax.vmap(model.log_likelihood, (1, None, None))(prepared, arms, row)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _each_row(model: Unconstrained, arms: ArmTable, prepared: Array, rows: Rows) -> Array:
-    return jax.lax.map(functools.partial(_of_row, model, arms, prepared), rows)
-
-
-def _over_rows[T](terms: _Terms, function: Callable[[Rows], T], start: T) -> T:
-    """`start` plus the sum of `function` over the rows. Row by row is as quick as in blocks, and skips the padding."""
-    return jax.lax.fori_loop(
-        0, terms.held, lambda at, total: jax.tree.map(jnp.add, total, function(terms.rows.take(at))), start
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _log_density(model: Unconstrained, arms: ArmTable, points: Array, terms: _Terms) -> tuple[PerParticle, PerParticle]:
-    """The log prior without its factors, and the sum of the terms."""
-    prepared, prior, rest = _before_rows(model, terms, points)
-    return prior, _over_rows(terms, functools.partial(_of_row, model, arms, prepared), rest)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _with_gradient(model: Unconstrained, arms: ArmTable, points: Array, terms: _Terms) -> tuple[PerParticle, Array]:
-    (prepared, prior, rest), to_points = jax.vjp(functools.partial(_before_rows, model, terms), points)
-    ones = jnp.ones_like(prior)
-
-    def of_row(row: Rows) -> tuple[PerParticle, Array]:
-        value, to_prepared = jax.vjp(lambda prepared: _of_row(model, arms, prepared, row), prepared)
-        return value, to_prepared(ones)[0]
-
-    value, gradient = _over_rows(terms, of_row, (prior + rest, jnp.zeros_like(prepared)))
-    return value, to_points((gradient, ones, ones))[0]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _prepared(model: Unconstrained, points: Array) -> Array:
-    return _over_points(model, model.prepare, points)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _converted(model: Unconstrained, to_other_form: bool, points: Array) -> Array:
-    convert = model.to_other_form if to_other_form else lambda other: model.from_other_form(other)[0]
-    return _over_points(model, convert, points)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _from_prior(model: Unconstrained, key: PRNGKeyArray, count: int) -> tuple[Array, Bool[Array, ""]]:
-    """Draws, and whether all have a finite density."""
-
-    def one(number: Array) -> tuple[Array, Array]:
-        point = model.sample(jax.random.fold_in(key, number[0]))
-        return point, jnp.isfinite(model.log_prior(point)[0] + point.sum())
-
-    points, is_finite = _over_points(model, one, jnp.arange(count)[None])
-    return points, is_finite.all()
+    belief = belief.replace(prepared=moves.prepare(model, points), weights=even, target=target)
+    return belief.replace(log_likelihood_sum=moves.log_likelihood_sum(belief))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -115,10 +115,10 @@ class _Mover:
         """
         for number in range(_MOST_WALKS):
             points, drift = self._mixed(points, share, goal, sweeps)
+            if drift < _DRIFT and number == 0:
+                return points
             if drift < _DRIFT:
                 break
-        if not number:
-            return points
         # Proposals no longer suit those that the walk has left far behind, so they would never catch up.
         values = self._forms[0].value(points, share)
         low, middle, high = np.quantile(values, [0.16, 0.5, 0.84])
@@ -127,7 +127,7 @@ class _Mover:
 
     def _mixed(self, points: Points, share: float, goal: float, sweeps: int) -> tuple[Points, float]:
         left, drift = 1.0, 0.0
-        for at in np.argsort(self._left, kind="stable"):
+        for at in np.argsort(self._left, kind="stable").tolist():
             form = self._forms[at]
             chain = _Chain(form.enter(points), form, share, self._step_sizes[at], self._rng)
             self._left[at] = chain.mix(goal / left, sweeps)

@@ -109,9 +109,8 @@ class BuiltIn(Model):
 
     def __init__(self, fn: Callable[..., None], arms: Arms, schema: Schema, recipe: Recipe, inference: Method) -> None:
         # A method of the user's own is code, which a file does not hold.
-        name, settings = recipe
-        chosen = {} if inference is None else {"inference": inference}
-        self.recipe = None if isinstance(inference, Inference) else (name, settings | chosen)
+        if not isinstance(inference, Inference):
+            self.recipe = recipe if inference is None else (recipe[0], recipe[1] | {"inference": inference})
         coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names, _GAP_PLATE: schema.gap_names}
         super().__init__(fn, arms, schema, coords=coords, inference=inference)
 

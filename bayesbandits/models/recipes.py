@@ -36,8 +36,6 @@ def with_stored_defaults(model: BaseModel, stored: Recipe | None) -> BaseModel:
 def from_recipe(recipe: Recipe, arms: Arms, schema: Schema) -> BaseModel:
     """The model that a `recipe` names, on these arms and this schema."""
     name, settings = recipe
-    if name == "bernoulli":
-        return models.bernoulli(arms, **settings)
-    if name not in ("linear", "logistic", "poisson", "neural"):
+    if name not in ("bernoulli", "linear", "logistic", "poisson", "neural"):
         raise ValueError(f"{name!r} is not a built-in model of this version; upgrade bayesbandits")
-    return getattr(models, name)(arms, schema, **settings)
+    return getattr(models, name)(arms, *[schema] * (name != "bernoulli"), **settings)

@@ -58,10 +58,10 @@ def test_a_poor_approximation_is_flagged():
         root = numpyro.sample("root", dist.Normal(0.0, 1.0))
         numpyro.sample("y", dist.Normal(root**2, 1.0))
 
-    agent = bb.Agent(bb.Model(squared, arms=1), bb.Thompson())
+    agent = bb.Agent(bb.Model(squared, arms=1, inference="laplace"), bb.Thompson())
     agent.update(None, [0] * 2, [1.0, 1.5])  # two overlapping modes
     verdict = said(agent.diagnose(), "approximation")
-    assert verdict.startswith("warning") and "nuts" in verdict
+    assert verdict.startswith("warning") and "leave inference='laplace' out" in verdict
 
 
 @pytest.mark.parametrize("k", [0.2, 1.0])

@@ -10,10 +10,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-
-import bayesbandits as bb
 from inference import importance_sampling
 from inference.importance_sampling import ImportanceSampling, model
+
+import bayesbandits as bb
 
 ROWS = (None, [10, 10, 20, 20], [1, 0, 1, 0])
 COUNTS = np.array([6, 4, 2, 8])
@@ -107,5 +107,5 @@ def test_laplace_can_be_asked_for_and_other_names_are_refused():
     agent = bb.Agent(bb.Model(mean, 1, inference="laplace"))
     agent.update(None, [0], [2.0], weights=[3])
     assert "Laplace" in agent.model.method and agent.predict()["mean"].item() == pytest.approx(1.5)
-    with pytest.raises(ValueError, match="pass 'laplace'"):
+    with pytest.raises(ValueError, match="pass one of 'laplace'"):
         bb.Model(mean, 1, inference="nuts")

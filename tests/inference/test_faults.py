@@ -12,8 +12,8 @@ import bayesbandits as bb
 from experiments import exact_thompson
 from experiments.accuracy import awkward, hierarchies
 
-
-NUTS_AVERAGE = 0.008
+# Over the same users, from two chains of 1,000 NUTS draws, which differ by 1%.
+NUTS_AVERAGE = 0.00390
 
 
 def learned(model, contexts, arms, outcomes):

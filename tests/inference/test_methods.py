@@ -146,7 +146,7 @@ def test_an_agent_makes_the_decisions_of_a_simulation_and_a_stored_copy_follows(
     for round, (arm, outcome) in enumerate(zip(run.arm.values, run.outcome.values, strict=True)):
         if round == 25:
             agent.save(tmp_path / "agent.db")
-            agent, other = (bb.Agent.open(tmp_path / "agent.db", model) for _ in range(2))
+            agent, other = (bb.Agent.open(tmp_path / "agent.db", model, seed=int(run.agent_seed)) for _ in range(2))
         decision = agent.choose()
         assert decision.arm == arm
         agent.observe(decision, outcome)

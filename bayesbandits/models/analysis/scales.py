@@ -53,7 +53,7 @@ def find_scales(structure: Structure, arms: ArmTable, schema: Schema) -> Callabl
                 place, :, np.arange(len(place))
             ]
 
-        here, there = read(reference), read(hyper)
+        here, there = read(jnp.asarray(reference)), read(hyper)
         size = jnp.sum(here**2, 1)
         factors = jnp.where(size > 0, jnp.sum(here * there, 1) / jnp.where(size > 0, size, 1), 1)
         return Params(factors[:shared], factors[None, shared:])

@@ -194,7 +194,10 @@ class TracedModel:
         if structure.is_glm and structure.normal_prior and not hypers:
             return gaussian, "as this is a GLM with normal priors"
         if not suits_particles(structure, size):
-            return gaussian, f"as there are {size:,} parameters"
+            return (
+                gaussian,
+                "as this is much like a GLM" if structure.is_near_normal else f"as there are {size:,} parameters",
+            )
         return AutomaticParticles(), f"as there are only {size} parameters; a Gaussian takes over once it is as good"
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.gaussian import Params, Scalar
@@ -50,7 +50,7 @@ class UnconstrainedModel:
         ordered = [*joint.variables.values(), *(result for each in whole.equations for result in each.outvars)]
         cut = [variable for variable in ordered if variable in used and latent[variable] and not played[variable]]
         # A table of all pairs, such as users by arms, is cheaper to look up entry by entry than to keep.
-        is_small = sum(variable.aval.size for variable in cut) <= 8 * self.size + 256
+        is_small = sum(math.prod(shape) for shape in _shapes(cut)) <= 8 * self.size + 256
         self._cut = cut if is_small else list(joint.variables.values())
         self._head = whole.giving(self._cut)
         self._tail = whole.giving(whole.outputs, (self._cut, whole.inputs[1]))
@@ -132,10 +132,14 @@ class UnconstrainedModel:
         return self._roles.unpack(*self.split(point))
 
     def _at(self, outputs: Atoms, prepared: Array, play: Play) -> PyTree:
-        shapes = [variable.aval.shape for variable in self._cut]
+        shapes = _shapes(self._cut)
         parts = jnp.split(prepared, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         cut = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
         return self._joint.run(self._tail.giving(outputs), cut, self._joint.inputs(play), {}, steady_power)  # type: ignore[arg-type]
+
+
+def _shapes(cut: list[Var]) -> list[tuple[int, ...]]:
+    return [variable.aval.shape for variable in cut]  # type: ignore[attr-defined]
 
 
 def _operations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
