@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from bayesbandits.beliefs.gaussian import Params, Precision, Quadratic
@@ -14,7 +15,7 @@ from bayesbandits.linalg import times
 # From the hyperparameters, a row and its play to a function of the row's indices.
 Term = Callable[[Hyper, Rows, Play], Callable[[Indices], Array]]
 
-_TILE = 128
+_TILE, _LEAST_TILE = 128, 32
 # Above this many entries in an arm's blocks, sorting the rows by arm pays for itself in matrix products.
 _SCATTERED = 64
 
@@ -42,7 +43,7 @@ def expansion(structure: Structure, arms: ArmTable, rows: Rows) -> Callable[...,
     by_arm = structure.own * (structure.own + len(structure.shared_names)) > _SCATTERED
     if by_arm:
         order = jnp.sort(jnp.where(counted, rows.arm, len(arms.value)) * size + jnp.arange(size)) % size
-        end, length = counted.sum(), _TILE * min(max(size // (2 * _TILE * len(arms.value)), 1), 3)
+        end, length = counted.sum(), int(np.clip(size // (2 * _LEAST_TILE * len(arms.value)), 1, 12)) * _LEAST_TILE
     else:
         end, length = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0)), _TILE
 

@@ -26,13 +26,13 @@ from bayesbandits.inference.likelihood import Term, derivatives, expansion
 from bayesbandits.linalg import root_and_inverse, times
 from bayesbandits.numerics import compiled_method, normal_quadrature
 
-_NODES = 10
+_NODES = 8
 # A few rare events cut the posterior off on one side. A normal with the index's variance reaches past that edge, and
 # overstates a rate's sd by half or more. Raising a row's curvature c by the factor Var(ℓ') / (c² Var(index)) gives an
 # arm without features exactly the sd of its rate. With many features that is too much, so this power of it is used.
 _TRUNCATION, _MOST_TRUNCATION = 0.65, 5.0
 # The iteration ends once no mean moves by this many sds, and no sd by this share.
-_TOLERANCE = 0.03
+_TOLERANCE = 0.06
 _MOST_ITERATIONS = 80
 _PRIOR_DRAWS = 16
 
@@ -50,6 +50,7 @@ class Variational(Laplace):
     """For a model without hyperparameters, or for one value of them."""
 
     name = "variational Gaussian"
+    refit_cost = 3
 
     @compiled_method
     def summarise(self, belief: LaplaceBelief, rows: Rows) -> Quadratic:
@@ -178,8 +179,9 @@ def _averaged(belief: LaplaceBelief) -> Term:
 def _averaged_along(expanded: Expanded, mean: Indices, sd: Array) -> tuple[Scalar, Indices, Array]:
     """The same means for a single index."""
     nodes, weights = normal_quadrature(_NODES)
-    values, slopes, curvatures = (part.ravel() for part in jax.vmap(expanded)(mean + sd * nodes[:, None]))
-    value, slope, curvature = (jnp.sum(weights * part) for part in (values, slopes, curvatures))
+    slopes, curvatures = (part.ravel() for part in jax.vmap(expanded)(mean + sd * nodes[:, None])[1:])
+    # The value is needed only to show a failure, and would cost a logarithm at each node.
+    value, slope, curvature = expanded(mean)[0], jnp.sum(weights * slopes), jnp.sum(weights * curvatures)
     excess = jnp.sum(weights * (slopes - slope) ** 2) / jnp.maximum((curvature * sd[0]) ** 2, 1e-300)
     is_cut = (curvatures.min() >= 0) & (curvature * sd[0] > 1e-12 * jnp.abs(slope))
     factor = jnp.where(is_cut, jnp.clip(excess**_TRUNCATION, 1, _MOST_TRUNCATION), 1)

@@ -82,7 +82,12 @@ def smooth_log_density(law: dist.Distribution, value: Array) -> Array:
 
 def binomial_logit(logit: Array, trials: Array | int, successes: Array) -> Array:
     """The log likelihood of a logit. NumPyro's own has the wrong gradient at a logit of exactly zero."""
-    return jnp.sum(successes * logit - trials * jax.nn.softplus(logit))
+    return jnp.sum(successes * logit - trials * _softplus(jnp.asarray(logit, float)))
+
+
+# Its slope is one exponential this way. JAX's own needs the value too, and so a logarithm.
+_softplus = jax.custom_jvp(jax.nn.softplus)
+_softplus.defjvps(lambda tangent, _, logit: tangent * jax.nn.sigmoid(logit))
 
 
 def typical_value(law: dist.Distribution) -> Array:
