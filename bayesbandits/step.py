@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.data.records import Info, Rows, Status
-from bayesbandits.numerics import in_float64, plain_leaf, with_usable_key
+from bayesbandits.numerics import in_float64, plain_leaf, same_types, with_usable_key
 from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation, best_arms
 
 _PLANS_KEPT = 16
@@ -67,7 +67,13 @@ def act(planner: Planner, situation: Situation, key: PRNGKeyArray, known_arm: Ar
 def observe(planner: Planner, situation: Situation, row: Rows) -> tuple[Belief, PyTree]:
     """Learn a single row, in the situation of its decision. Returns the next belief and the planner's next state."""
     belief = situation.belief
-    return belief.inference.update(belief, row), planner.observe(situation, row.arm, row.outcome)
+
+    def heard() -> PyTree:
+        return same_types(planner.observe(situation, row.arm, row.outcome), situation.state)
+
+    # Of several outcomes a planner hears the first, if the row has it.
+    state = heard() if len(row.outcomes) == 1 else jax.lax.cond(jnp.isnan(row.outcome), lambda: situation.state, heard)
+    return belief.inference.update(belief, row), state
 
 
 def status(belief: Belief) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from bayesbandits.beliefs.laplace import LaplaceBelief
+from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
 from bayesbandits.beliefs.structure import Parametric
 from bayesbandits.numerics import pytree
@@ -17,7 +17,7 @@ from bayesbandits.numerics import pytree
 class MixtureBelief(Parametric):
     """The components sit at quadrature nodes of the hyperparameters' posterior, as in INLA."""
 
-    stacked: LaplaceBelief  # the components on a leading axis, without their arms
+    stacked: ApproximateBelief  # the components on a leading axis, without their arms
     node_weights: Float[Array, " components"]
     gained: Float[Array, " components"]  # each one's log density of the rows since the nodes were placed
 
@@ -27,19 +27,19 @@ class MixtureBelief(Parametric):
         return jax.nn.softmax(jnp.log(self.node_weights) + self.gained)
 
     @property
-    def leading(self) -> LaplaceBelief:
+    def leading(self) -> ApproximateBelief:
         """The most probable component."""
         return self.component(jnp.argmax(self.weights))
 
-    def component(self, index: Int[Array, ""]) -> LaplaceBelief:
+    def component(self, index: Int[Array, ""]) -> ApproximateBelief:
         """One of the components."""
         return jax.tree.map(lambda part: jnp.asarray(part)[index], self.stacked).replace(arms=self.arms)
 
-    def drawn(self, key: PRNGKeyArray) -> LaplaceBelief:
+    def drawn(self, key: PRNGKeyArray) -> ApproximateBelief:
         """A component, drawn by its weight."""
         return self.component(jax.random.categorical(key, jnp.log(self.node_weights) + self.gained))
 
-    def each[T](self, function: Callable[[LaplaceBelief], T]) -> T:
+    def each[T](self, function: Callable[[ApproximateBelief], T]) -> T:
         """`function` of every component, stacked."""
         return jax.vmap(lambda component: function(component.replace(arms=self.arms)))(self.stacked)
 

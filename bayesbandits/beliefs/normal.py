@@ -1,4 +1,4 @@
-"""What planners ask of a normal belief about the parameters, conjugate or Laplace."""
+"""What planners ask of a normal belief about the parameters, exact or approximate."""
 
 import functools
 from collections.abc import Callable

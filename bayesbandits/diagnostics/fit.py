@@ -187,11 +187,15 @@ def _worst_bias(model: BaseModel, forecasts: _Forecasts) -> Finding | None:
 def _groupings(model: BaseModel, forecasts: _Forecasts) -> Iterator[_Grouping]:
     rows = forecasts.rows
     count = len(rows.arm)
-    yield _Grouping(np.zeros(count, int), ["overall"], "widen the priors, or check the outcome's unit.")
+    yield _Grouping(
+        np.zeros(count, int),
+        ["overall"],
+        "centre the priors on a typical outcome, let the arms share a baseline, or check the unit.",
+    )
     yield _Grouping(
         pulled_arms(model, rows),
         [f"for arm {label!r}" for label in arm_coordinate(model).tolist()],
-        "let the model bend more between arms, or widen the priors.",
+        "let the model bend more between arms, or centre this arm's prior nearer its outcomes.",
     )
     yield _Grouping(
         np.arange(count) * 4 // count,

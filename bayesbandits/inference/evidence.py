@@ -1,4 +1,4 @@
-"""What the conjugate methods and Laplace share: rows reduce to evidence, which can be added and scaled."""
+"""What the conjugate methods and the Gaussian ones share: rows reduce to evidence, which can be added and scaled."""
 
 import abc
 from collections.abc import Callable

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
+from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Params, Quadratic, Scalar
-from bayesbandits.beliefs.laplace import LaplaceBelief
 from bayesbandits.beliefs.structure import Hyper, Indices, Play, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import hyper as hyperparameters
@@ -31,7 +31,7 @@ _DRIFT = 0.4
 type Expanded = Callable[[Indices], tuple[Scalar, Indices, Array]]
 
 
-class Laplace(NormalInference[LaplaceBelief]):
+class Laplace(NormalInference[ApproximateBelief]):
     """Updates for each row by damped Newton steps to the mode, in the space of that row's indices.
 
     `refit` then linearises all rows again at one point, and moves the hyperparameters.
@@ -40,13 +40,13 @@ class Laplace(NormalInference[LaplaceBelief]):
     name = "Laplace"
     refits = True
 
-    def prior(self, density: Density, arms: ArmTable) -> LaplaceBelief:
+    def prior(self, density: Density, arms: ArmTable) -> ApproximateBelief:
         return self.started(arms, density.structure)
 
-    def update(self, belief: LaplaceBelief, row: Rows) -> LaplaceBelief:
+    def update(self, belief: ApproximateBelief, row: Rows) -> ApproximateBelief:
         return self.updated(belief, row)[0]
 
-    def updated(self, belief: LaplaceBelief, row: Rows) -> tuple[LaplaceBelief, Scalar]:
+    def updated(self, belief: ApproximateBelief, row: Rows) -> tuple[ApproximateBelief, Scalar]:
         """The belief after a row, and the row's log density under the belief before."""
         row, play = belief.structure.weighted_play(belief.arms, row)
         marginal = belief.marginal(play, belief.gaussian.block(row.arm))
@@ -108,22 +108,25 @@ class Laplace(NormalInference[LaplaceBelief]):
         drift = jnp.maximum(belief.drift, drift)
         return belief.replace(gaussian=gaussian, seen=belief.seen + row.weight, drift=drift), log_density
 
-    def drifted(self, belief: LaplaceBelief) -> Bool[Array, ""]:
+    def drifted(self, belief: ApproximateBelief) -> Bool[Array, ""]:
         return belief.drift > _DRIFT
 
     @compiled_method
-    def refit(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> LaplaceBelief:  # type: ignore[override]
+    def refit(self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> ApproximateBelief:  # type: ignore[override]
         refitted = self._fitted(belief, rows, folded, move_hypers=rows is not None)
         return refitted if rows is not None else refitted.replace(fitted=belief.fitted, drift=belief.drift)
 
-    def moved_to(self, belief: LaplaceBelief, prior: LaplaceBelief) -> LaplaceBelief:
+    def moved_to(self, belief: ApproximateBelief, prior: ApproximateBelief) -> ApproximateBelief:
         evidence = self.carried_to(belief, self.evidence(belief), prior)
         moved = prior.replace(hyper=belief.hyper, hyper_root=belief.hyper_root, fitted=evidence.centre)
         return self.refit(moved.centred_on(evidence.centre), None, evidence)
 
     def fit_in_passes(
-        self, belief: LaplaceBelief, summarise_all: Callable[[LaplaceBelief], Quadratic], start: LaplaceBelief
-    ) -> LaplaceBelief:
+        self,
+        belief: ApproximateBelief,
+        summarise_all: Callable[[ApproximateBelief], Quadratic],
+        start: ApproximateBelief,
+    ) -> ApproximateBelief:
         """One pass for each damped Newton step."""
         known = self.evidence(belief)
 
@@ -139,7 +142,7 @@ class Laplace(NormalInference[LaplaceBelief]):
             raise ValueError(f"nothing was learned: {self.failure}")
         return checked(self.refit(start.centred_on(point), None, found.extra))
 
-    def sample(self, belief: LaplaceBelief, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
+    def sample(self, belief: ApproximateBelief, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
         first, second = jax.random.split(key)
         params, log_density = belief.gaussian.sample(first)
         move = times(belief.hyper_root, jax.random.normal(second, belief.hyper.shape))
@@ -149,22 +152,26 @@ class Laplace(NormalInference[LaplaceBelief]):
         """The mean and the added precision of a row's one index, given those at the mode."""
         return move, weights
 
-    def _fitted(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> LaplaceBelief:
+    def _fitted(
+        self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool
+    ) -> ApproximateBelief:
         return at_mode(belief, rows, folded, move_hypers)
 
     @jax.jit(static_argnums=(0, 2))
-    def started(self, arms: ArmTable, structure: Structure) -> LaplaceBelief:
+    def started(self, arms: ArmTable, structure: Structure) -> ApproximateBelief:
         """The prior belief."""
         (hyper, start), zero = structure.start(), jnp.zeros(())
         _, border, own = Quadratic.zero(start).precision
         gaussian = Gaussian(start.shared, jnp.zeros((start.shared.size,) * 2), Block(start.own, border, own))
-        belief = LaplaceBelief(arms, self, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero)
+        belief = ApproximateBelief(
+            arms, self, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero
+        )
         belief = self._fitted(belief, None, Quadratic.zero(start), move_hypers=True)
         shared, own = belief.gaussian.variance
         return belief.replace(prior_variance=Params(shared, own.mean(0, keepdims=True)))
 
 
-def fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, centred: bool) -> Fitter:
+def fitter(belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, centred: bool) -> Fitter:
     """The function that fits the parameters at given hyperparameters, starting from an earlier fit.
 
     With `centred`, the folded evidence is about the parameters times their `Structure.scales`.
@@ -213,20 +220,20 @@ def fitter(belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, centred:
     return fit if rows is None or structure.location_and_scale is None else settled
 
 
-def frozen_by(belief: LaplaceBelief, folded: Quadratic, centred: bool) -> Bool[Array, ""]:
+def frozen_by(belief: ApproximateBelief, folded: Quadratic, centred: bool) -> Bool[Array, ""]:
     """Whether the hyperparameters must stay fixed, since moving them would change what this evidence means."""
     blocks = folded.precision.own if belief.structure.own else folded.precision.shared
     return (belief.structure.rescaling and not (centred and belief.structure.scaling)) & jnp.any(blocks != 0)
 
 
-def current_fit(belief: LaplaceBelief) -> Fit:
+def current_fit(belief: ApproximateBelief) -> Fit:
     """The belief, as the start of a search."""
     return Fit(belief.gaussian, jnp.zeros(()), jnp.zeros(()), belief.seen)
 
 
 def at_mode(
-    belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool, centred: bool = False
-) -> LaplaceBelief:
+    belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool, centred: bool = False
+) -> ApproximateBelief:
     """The belief at the posterior's mode, given the prior, the rows and the folded evidence."""
     fit, frozen = fitter(belief, rows, folded, centred), frozen_by(belief, folded, centred)
 
@@ -257,7 +264,7 @@ def at_mode(
     return belief.replace(hyper=hyper, hyper_root=root, drift=jnp.zeros(()), **changes)
 
 
-def _unresolved(belief: LaplaceBelief, play: Play) -> Callable[[Indices], Scalar] | None:
+def _unresolved(belief: ApproximateBelief, play: Play) -> Callable[[Indices], Scalar] | None:
     """The variance of a play's location, in squared scales, if the indices move the outcome's scale too.
 
     The joint mode would fit an arm's first outcomes exactly and shrink its scale to nothing. Penalising this

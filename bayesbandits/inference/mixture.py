@@ -14,8 +14,8 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Bool, PRNGKeyArray
 
+from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Params, Quadratic, Scalar
-from bayesbandits.beliefs.laplace import LaplaceBelief
 from bayesbandits.beliefs.mixture import MixtureBelief
 from bayesbandits.beliefs.structure import Hyper, Structure
 from bayesbandits.data.records import ArmTable, Rows
@@ -121,7 +121,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         params, log_density = component.gaussian.sample(within)
         return *belief.structure.with_hyper(component.hyper, params, hyper), log_density
 
-    def _around(self, central: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:
+    def _around(self, central: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:
         """The mixture whose nodes lie around a Laplace belief at the hyperparameters' mode."""
         numbers = sum(part.size for part in jax.tree.leaves(central.gaussian))
         nodes, weights = _nodes(central.hyper.size if numbers <= _MOST_NUMBERS else 0)
@@ -136,7 +136,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
             )
             hypers = jnp.where(laplace.frozen_by(central, folded, True), central.hyper, hypers)
 
-        def component(hyper: Hyper) -> LaplaceBelief:
+        def component(hyper: Hyper) -> ApproximateBelief:
             found = fit(hyper, first)
             belief = central.replace(hyper=hyper, gaussian=found.gaussian, fitted=found.gaussian.mean)
             # Far in a tail the fit may fail.
@@ -149,17 +149,17 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         )
 
 
-def _in_turn(belief: MixtureBelief, change: Callable[[LaplaceBelief], LaplaceBelief]) -> MixtureBelief:
+def _in_turn(belief: MixtureBelief, change: Callable[[ApproximateBelief], ApproximateBelief]) -> MixtureBelief:
     """The belief with each component changed. One at a time, as a batch of factorisations may deadlock."""
     stacked = jax.lax.map(lambda each: change(each.replace(arms=belief.arms)).replace(arms=None), belief.stacked)
     return belief.replace(stacked=stacked)
 
 
-def _centred(component: LaplaceBelief, evidence: Quadratic) -> Quadratic:
+def _centred(component: ApproximateBelief, evidence: Quadratic) -> Quadratic:
     return evidence.of_scaled(jax.tree.map(jnp.reciprocal, component.structure.scales(component.hyper)))
 
 
-def _uncentred(component: LaplaceBelief, evidence: Quadratic) -> Quadratic:
+def _uncentred(component: ApproximateBelief, evidence: Quadratic) -> Quadratic:
     return evidence.of_scaled(component.structure.scales(component.hyper))
 
 

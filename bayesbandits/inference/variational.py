@@ -14,8 +14,8 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
+from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Gaussian, Precision, Quadratic, Scalar
-from bayesbandits.beliefs.laplace import LaplaceBelief
 from bayesbandits.beliefs.normal import quadrature
 from bayesbandits.beliefs.structure import Hyper, Indices, Parametric, Play
 from bayesbandits.data.records import Rows
@@ -53,10 +53,10 @@ class Variational(Laplace):
     refit_cost = 3
 
     @compiled_method
-    def summarise(self, belief: LaplaceBelief, rows: Rows) -> Quadratic:
+    def summarise(self, belief: ApproximateBelief, rows: Rows) -> Quadratic:
         return expansion(belief.structure, belief.arms, rows)(belief.hyper, belief.gaussian.mean, _averaged(belief))
 
-    def log_prior(self, belief: LaplaceBelief) -> Quadratic:
+    def log_prior(self, belief: ApproximateBelief) -> Quadratic:
         if belief.structure.normal_prior:
             return super().log_prior(belief)
         gaussian, log_prior = belief.gaussian, functools.partial(belief.structure.log_prior, belief.hyper)
@@ -70,11 +70,14 @@ class Variational(Laplace):
         return jax.lax.scan(add, zero, jnp.asarray(_stratified_noise(gaussian.mean.flat().size)))[0]
 
     def fit_in_passes(
-        self, belief: LaplaceBelief, summarise_all: Callable[[LaplaceBelief], Quadratic], start: LaplaceBelief
-    ) -> LaplaceBelief:
+        self,
+        belief: ApproximateBelief,
+        summarise_all: Callable[[ApproximateBelief], Quadratic],
+        start: ApproximateBelief,
+    ) -> ApproximateBelief:
         return in_passes(self, belief, summarise_all, start, lambda belief: belief.gaussian)
 
-    def refined(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic) -> LaplaceBelief:
+    def refined(self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> ApproximateBelief:
         """The fixed point near this belief, at its hyperparameters; the belief itself if the iteration fails."""
         structure = belief.structure
         likelihood = None if rows is None else expansion(structure, belief.arms, rows)
@@ -110,7 +113,9 @@ class Variational(Laplace):
         found = belief.replace(gaussian=end.gaussian, fitted=end.gaussian.mean, seen=end.seen, drift=jnp.zeros(()))
         return jax.tree.map(functools.partial(jnp.where, end.change < 1), found, belief)
 
-    def _fitted(self, belief: LaplaceBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool) -> LaplaceBelief:
+    def _fitted(
+        self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool
+    ) -> ApproximateBelief:
         structure = belief.structure
         if rows is None and structure.normal_prior:
             return at_mode(belief, None, folded, move_hypers)
@@ -158,7 +163,7 @@ def in_passes[B: Parametric](
     return start
 
 
-def _averaged(belief: LaplaceBelief) -> Term:
+def _averaged(belief: ApproximateBelief) -> Term:
     """A row's log likelihood as the quadratic that has its mean value, slope and curvature under the belief."""
 
     def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:

@@ -184,7 +184,10 @@ class Learner:
         """Learn a batch. With the `requests` that the rows answered, the planner hears of those on the list of arms."""
         self.flush()
         belief, state = self.live.current()
-        if requests is not None and (listed := rows.value == self.model.arms.table.value[rows.arm]).any():
+        listed = requests is not None and (rows.value == self.model.arms.table.value[rows.arm]) & ~np.isnan(
+            rows.outcome
+        )
+        if requests is not None and np.any(listed):
             situation = self.live.situation(Request._make(part[listed] for part in requests))
             state = batches.observe(self.live.planner, situation, rows.arm[listed], rows.outcome[listed])
         history, aged_to, self._supposed = self.history, self.aged_to, None

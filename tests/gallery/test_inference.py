@@ -10,10 +10,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from inference import importance_sampling
-from inference.importance_sampling import ImportanceSampling, model
 
 import bayesbandits as bb
+from inference import importance_sampling
+from inference.importance_sampling import ImportanceSampling, model
 
 ROWS = (None, [10, 10, 20, 20], [1, 0, 1, 0])
 COUNTS = np.array([6, 4, 2, 8])

@@ -1,4 +1,4 @@
-"""The Laplace belief: a normal at the posterior's mode, for any differentiable model."""
+"""A normal fitted to the posterior of any differentiable model, by Laplace's method or the variational one."""
 
 from collections.abc import Callable
 from typing import Self
@@ -15,13 +15,13 @@ from bayesbandits.numerics import pytree
 
 
 @pytree
-class LaplaceBelief(NormalBelief):
-    """A normal at the mode of the parameters, given hyperparameters at the mode of their marginal posterior."""
+class ApproximateBelief(NormalBelief):
+    """A normal over the parameters, given one value of the hyperparameters."""
 
     hyper_root: Float[Array, "hypers hypers"]
     fitted: Params  # the mean at the last refit
     prior_variance: Params  # of each parameter; `own` has one row for all arms
-    drift: Scalar  # how far, in standard deviations, the mode may have strayed since
+    drift: Scalar  # how far, in standard deviations, the fit may have strayed since
 
     def centred_on(self, mean: Params) -> Self:
         """This belief with its mean moved."""
