@@ -128,6 +128,8 @@ class Structure:
     multimodal: bool
     # Whether the likelihood is a GLM's, in the one index.
     is_glm: bool
+    # Whether a prior's spread is among the parameters, so that the posterior has no mode to start from.
+    is_funnel: bool
     # The same model on one vector, which is analysed when it is first asked for.
     unconstrained: Callable[[], Unconstrained]
     # A function and its arguments that give this structure in another process, where programs cannot be sent.

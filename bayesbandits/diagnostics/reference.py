@@ -24,7 +24,8 @@ MAX_PARETO_K = 0.7
 _BATCHES = 4
 # Importance sampling is relied on only with this many effective draws.
 _ENOUGH_DRAWS = 1000
-_CHAINS, _NUTS_DRAWS = 2, 600
+# For each chain: in most models, and in large ones.
+_CHAINS, _NUTS_DRAWS = 2, (1000, 500)
 _MOST_FOR_PARTICLES, _MOST_DENSE = 128, 200
 
 
@@ -71,7 +72,7 @@ def find_reference(model: Model, belief: Belief, history: History, key: PRNGKeyA
         return Reference(method.draws(fresh, key, count, None).values, _even(count), count / 2, "fresh particles"), k
     if size > nuts.MAX_PARAMETERS:
         return None, k
-    draws = min(count, _NUTS_DRAWS)
+    draws = min(count, _NUTS_DRAWS[size > 500])
     values, _ = nuts.run_nuts(model, values, rows, key, draws, _CHAINS)
     return Reference(values, _even(draws * _CHAINS), draws * _CHAINS / 2, "NUTS"), k
 

@@ -111,12 +111,16 @@ class Variational(Laplace):
         )
         end = jax.lax.while_loop(unfinished, step, start)
         found = belief.replace(gaussian=end.gaussian, fitted=end.gaussian.mean, seen=end.seen, drift=jnp.zeros(()))
-        return jax.tree.map(functools.partial(jnp.where, end.change < 1), found, belief)
+        return (
+            found if structure.is_funnel else jax.tree.map(functools.partial(jnp.where, end.change < 1), found, belief)
+        )
 
     def _fitted(
         self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool
     ) -> ApproximateBelief:
         structure = belief.structure
+        if structure.is_funnel:
+            return self.refined(_narrowed(belief), rows, folded)
         if rows is None and structure.normal_prior:
             return at_mode(belief, None, folded, move_hypers)
         if rows is None or structure.multimodal or not structure.is_glm:
@@ -161,6 +165,16 @@ def in_passes[B: Parametric](
         if jnp.abs(moves).max() < 0.1:
             break
     return start
+
+
+def _narrowed(belief: ApproximateBelief) -> ApproximateBelief:
+    """The belief; or if it has no spread yet, as before its prior is fitted, one with a small spread."""
+    shared, root, blocks, _ = belief.gaussian
+
+    def filled(root: Array) -> Array:
+        return jnp.where(root.any(), root, 0.1 * jnp.eye(root.shape[-1]))
+
+    return belief.replace(gaussian=Gaussian(shared, filled(root), blocks._replace(root=filled(blocks.root))))
 
 
 def _averaged(belief: ApproximateBelief) -> Term:

@@ -101,6 +101,11 @@ def find_hypers(joint: Joint) -> tuple[set[str], bool]:
     return found, bool(found & multipliers)
 
 
+def has_funnel(joint: Joint, hypers: set[str]) -> bool:
+    """Whether some prior's spread is no hyperparameter. The joint density then has no mode, as it grows toward zero."""
+    return not _spreads_of_priors(joint) <= hypers
+
+
 def _spreads_of_priors(joint: Joint) -> set[str]:
     """Sites that another site's prior depends on through a parameter other than its location."""
     found = set()

@@ -222,6 +222,7 @@ def structure_of(
     normal_prior: bool,
     rescaling: bool,
     is_glm: bool,
+    is_funnel: bool,
     unconstrained: Callable[[], Unconstrained],
     recipe: tuple[Callable[..., Structure], tuple[object, ...]],
 ) -> Structure:
@@ -264,6 +265,7 @@ def structure_of(
         normal_prior=normal_prior,
         rescaling=rescaling,
         is_glm=is_glm and sum(split.sizes) == 1,
+        is_funnel=is_funnel,
         unconstrained=unconstrained,
         recipe=recipe,
     )

@@ -30,7 +30,7 @@ from bayesbandits.models.analysis.conjugacy import noise_prior, rate_prior
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.overruns import refuse_overruns
 from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
-from bayesbandits.models.analysis.roles import find_hypers
+from bayesbandits.models.analysis.roles import find_hypers, has_funnel
 from bayesbandits.models.analysis.scales import find_scales
 from bayesbandits.models.analysis.split import Local, Split, has_normal_prior, localise, structure_of
 from bayesbandits.models.analysis.tracing import ModelFunction, plate_levels
@@ -64,6 +64,7 @@ class TracedModel:
 
     inference: Inference
     method: str  # the inference, in words
+    _is_funnel = False
 
     @in_float64
     def __init__(
@@ -84,6 +85,9 @@ class TracedModel:
         is_exact = inference is None and self._use_rates()
         if not is_exact:
             hypers, rescaling = find_hypers(joint)
+            # Hyperparameters are fitted by way of the mode, so in a funnel all scales are ordinary parameters.
+            self._is_funnel = inference != "laplace" and edition > LAPLACE_EDITION and has_funnel(joint, hypers)
+            hypers, rescaling = (set(), False) if self._is_funnel else (hypers, rescaling)
             self._use(localise(joint, hypers, joint.constrain))
             is_exact = self._use_normal(rescaling, anchor, may_be_exact=inference is None)
         if is_exact:
@@ -148,6 +152,7 @@ class TracedModel:
             normal_prior=normal_prior,
             rescaling=rescaling,
             is_glm=is_glm,
+            is_funnel=self._is_funnel,
             unconstrained=functools.cache(self._unconstrained),
             recipe=(getattr, (self, "structure")),
         )
