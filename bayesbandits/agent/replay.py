@@ -79,7 +79,7 @@ def _warn_if_partial(stored: int, learned: int, left_out: list[object]) -> None:
     if stored < learned:
         warnings.warn(
             f"the file holds {stored:,} of the {learned:,} rows that the agent had learned, and only those were "
-            "replayed; add the others with `update`",
+            "replayed. The others are older, or of retired arms; add those that you have with `update`",
             stacklevel=5,
         )
     if left_out:

@@ -10,6 +10,8 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.linalg import each_block, inverse_root, potter, times, transposed_times
@@ -128,6 +130,19 @@ class Quadratic:
         factors = Precision(shared[:, None] * shared, own * shared, own * own.mT)
         precision = jax.tree.map(jnp.multiply, self.precision, factors)
         return Quadratic(self.centre.over(scales), self.value, self.gradient.times(scales), precision, self.weight)
+
+    def concave(self) -> Quadratic:
+        """This, with enough added to the diagonal that it curves upward nowhere. It takes the dense matrix."""
+        shared, border, own = map(np.asarray, self.precision)
+        size, below = len(shared), border.reshape(own.shape[0] * own.shape[1], len(shared))
+        bends, axes = np.linalg.eigh(np.block([[shared, below.T], [below, scipy.linalg.block_diag(*own)]]))
+        upward = axes * np.maximum(-bends, 0) @ axes.T
+        # Gershgorin's bound, in units that make the diagonal one.
+        units = np.sqrt(np.diag(upward)) + 1e-150
+        extra = units * (np.abs(upward) @ (1 / units))
+        own = own + extra[size:].reshape(*own.shape[:2], 1) * np.eye(own.shape[1])
+        precision = Precision(shared + np.diag(extra[:size]), border, own)  # type: ignore[arg-type]
+        return Quadratic(self.centre, self.value, self.gradient, precision, self.weight)
 
     def maximised_over(self, arms: Bool[Array, " arms"]) -> Quadratic:
         """The profile function: maximised over these arms' own parameters, for each value of the shared ones."""

@@ -35,9 +35,9 @@ class MixtureBelief(Parametric):
         """One of the components."""
         return jax.tree.map(lambda part: jnp.asarray(part)[index], self.stacked).replace(arms=self.arms)
 
-    def drawn(self, key: PRNGKeyArray) -> ApproximateBelief:
-        """A component, drawn by its weight."""
-        return self.component(jax.random.categorical(key, jnp.log(self.node_weights) + self.gained))
+    def drawn(self, key: PRNGKeyArray) -> Int[Array, ""]:
+        """The position of a component, drawn by its weight."""
+        return jax.random.categorical(key, jnp.log(self.node_weights) + self.gained)
 
     def each[T](self, function: Callable[[ApproximateBelief], T]) -> T:
         """`function` of every component, stacked."""
@@ -53,7 +53,8 @@ class MixtureBelief(Parametric):
 
     def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
         first, second = jax.random.split(key)
-        return self.drawn(first).draw(second, context, scale)
+        # Every component draws, so that many draws share all the work that does not depend on their noise.
+        return self.each(lambda component: component.draw(second, context, scale))[self.drawn(first)]
 
     def scores(self, context: Context) -> Scores:
         weights, found = self.weights, self.each(lambda component: component.scores(context))

@@ -58,6 +58,10 @@ def table(given: TableLike, names: Sequence[str]) -> Float[np.ndarray, "rows out
             f"the outcomes lack the column {cells.listed(missing)} (they have {cells.listed(present)}); add it, even "
             "if empty, or pass only the model's outcomes"
         )
+    if isinstance(given, list | tuple) and not set(present) <= set(names):
+        for at, row in enumerate(_rows(given)):
+            if (unknown := [name for name in row if name not in names]) and not set(names) <= set(row):
+                raise BadCell(at, "outcome", f"the model lacks {cells.listed(unknown)}; use {cells.listed(names)}")
     columns = _columns(given, [name for name in names if name in present])
     count = len(next(iter(columns.values()))) if columns else len(given)
     absent = np.full(count, np.nan)

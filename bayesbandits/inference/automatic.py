@@ -89,11 +89,13 @@ class AutomaticHistory(EvidenceHistory):
         self._first = belief
         # Whether a Gaussian decides, and nothing has happened that could have made it worse.
         self._trusted = True
+        # Whether the particles have learned rows that are neither in the window nor folded.
+        self._lacks_rows = isinstance(belief, ParticleBelief) and bool(belief.target.held)
         if not isinstance(belief, ParticleBelief):
             super().__init__(_gaussian_method(belief.structure), belief, width)
             return
         History.__init__(self, _gaussian_method(belief.structure), width)
-        self._folded = on_host(belief.target.folded)
+        self._folded = on_host(belief.target.folded * float(belief.target.share))
         self._note_refit(belief)
 
     @property
@@ -171,11 +173,11 @@ class AutomaticHistory(EvidenceHistory):
         return self._reference is None
 
     def _state(self) -> dict[str, PyTree]:
-        return super()._state() | {"trusted": self._trusted}
+        return super()._state() | {"trusted": self._trusted, "lacks_rows": self._lacks_rows}
 
     def _set_state(self, state: dict[str, PyTree]) -> None:
         super()._set_state(state)
-        self._trusted = bool(state["trusted"])
+        self._trusted, self._lacks_rows = bool(state["trusted"]), bool(state["lacks_rows"])
 
     def _relearned(self, belief: Belief, prior: Belief, rows: Rows, factor: float) -> Belief:
         if isinstance(belief, ParticleBelief) and self.complete:
@@ -193,6 +195,7 @@ class AutomaticHistory(EvidenceHistory):
         self._reference, self._trusted = None, False  # type: ignore[assignment]
 
     def _store(self, rows: Rows, belief: Belief | None) -> None:
+        self._lacks_rows |= self._has_particles and self._leaving(len(rows.arm)) > 0
         (History._store if self._has_particles else EvidenceHistory._store)(self, rows, belief)
 
     def _chosen(self, belief: Belief) -> Belief:
@@ -231,8 +234,9 @@ class AutomaticHistory(EvidenceHistory):
         return belief
 
     def _hand_over(self, gaussian: Belief) -> None:
-        if not self.complete:
+        if self._lacks_rows:
             self._fold_all_but_window(gaussian)
+        self._lacks_rows = False
         self._note_refit(gaussian)
 
     def _as_particles(self, gaussian: Belief, rows: Rows) -> Belief:
@@ -240,7 +244,8 @@ class AutomaticHistory(EvidenceHistory):
         structure = cast(Parametric, gaussian).structure
         if isinstance(gaussian.inference, _Automatic) and can_afford_particles(structure, rows):
             with contextlib.suppress(ValueError):
-                folded = cast(Quadratic, self.folded)
+                # Particles would run off along any direction in which the evidence curves upward.
+                folded = cast(Quadratic, self.folded).concave()
                 started = _PARTICLES.started(structure.unconstrained(), gaussian.arms, rows, folded, self.count)
                 self._note_refit(particles := checked(_PARTICLES.learn(started, rows)))
                 return particles

@@ -111,15 +111,17 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
 
     def sample(self, belief: MixtureBelief, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
         which, within, smooth = jax.random.split(key, 3)
-        component, weights, nodes = belief.drawn(which), belief.weights, belief.stacked.hyper
+        at, weights, nodes = belief.drawn(which), belief.weights, jnp.asarray(belief.stacked.hyper)
         mean, noise = weights @ nodes, jax.random.normal(smooth, (max(nodes.shape),))
         if len(nodes) == 1:
-            hyper = mean + times(component.hyper_root, noise)
+            hyper = mean + times(belief.stacked.hyper_root[0], noise)
         else:
             smoothing = (jnp.sqrt(weights) * noise[: len(nodes)]) @ (nodes - mean)
-            hyper = mean + (1 - _SMOOTHING**2) ** 0.5 * (component.hyper - mean) + _SMOOTHING * smoothing
-        params, log_density = component.gaussian.sample(within)
-        return *belief.structure.with_hyper(component.hyper, params, hyper), log_density
+            hyper = mean + (1 - _SMOOTHING**2) ** 0.5 * (nodes[at] - mean) + _SMOOTHING * smoothing
+        params, log_density = jax.tree.map(
+            lambda part: part[at], belief.each(lambda each: each.gaussian.sample(within))
+        )
+        return *belief.structure.with_hyper(nodes[at], params, hyper), log_density
 
     def _around(self, central: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:
         """The mixture whose nodes lie around a Laplace belief at the hyperparameters' mode."""

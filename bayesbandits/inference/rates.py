@@ -84,7 +84,7 @@ class GammaPoisson(Counting[GammaBelief]):
     """Counts each arm's events and its exposure."""
 
     name = "Gamma-Poisson"
-    failure = "an exposure is negative, not finite, or zero in a row with events; check the context"
+    failure = "in some row the exposure is negative, not finite, or zero though there were events; correct or drop it"
 
     def prior(self, density: Density, arms: ArmTable) -> GammaBelief:
         shapes = cast(RatePrior, density.structure.conjugate).shapes

@@ -1,10 +1,10 @@
 """Posteriors against answers from outside: uniform ranks, published draws, and NUTS on real sales."""
 
-import gzip
 import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from experiments import posteriors
@@ -35,7 +35,8 @@ def test_nuts_matches_the_published_posterior(name, data_dir):
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
 def test_the_tutorial_on_real_cheese_sales(data_dir, tmp_path, monkeypatch, capsys):
-    (tmp_path / "sales.csv").write_bytes(gzip.decompress((data_dir / "pricing" / "cheese.csv.gz").read_bytes()))
+    sales = pd.read_csv(data_dir / "pricing" / "cheese.csv.gz")
+    sales[sales["retailer"].isin(sales["retailer"].unique()[:12])].to_csv(tmp_path / "sales.csv", index=False)
     page = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     names = {}

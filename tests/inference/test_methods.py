@@ -182,6 +182,26 @@ def test_particles_hand_over_only_to_a_gaussian_that_agrees():
     assert_gamma(twin.belief, shape, rate)
 
 
+def test_particles_keep_what_replaced_arms_taught_about_a_shared_parameter():
+    def shifted(context, arm, n_arms):
+        slope = numpyro.sample("slope", dist.Normal(0.0, 2.0))
+        with numpyro.plate("arm", n_arms):
+            level = numpyro.sample("level", dist.Gamma(2.0, 1.0))
+        numpyro.sample("y", dist.StudentT(5.0, level[arm] + slope * context[0], 1.0))
+
+    model, rng = bb.Model(shifted, 2, 1), np.random.default_rng(0)
+    belief, history = model.prior(), model.history()
+    for arm in (0, 1, 1, 1, 1):
+        x = rng.normal(size=(40, 1))
+        belief = history.learn(belief, model.rows(x, [arm] * 40, 2 + 0.7 * x[:, 0] + rng.standard_t(5, 40)))
+        belief = history.reset_arms(belief, np.array([False, True]))
+    drawn = jax.tree.map(np.asarray, model.posterior_draws(belief, jax.random.key(0), 4000).values)
+    # A row of Student's t with 5 degrees of freedom has an information of 3/4.
+    assert isinstance(belief, ParticleBelief) and drawn["slope"].std() == pytest.approx(150**-0.5, rel=0.2)
+    assert drawn["slope"].mean() == pytest.approx(0.7, abs=0.25)
+    np.testing.assert_allclose([drawn["level"].mean(0), drawn["level"].std(0)], [[2, 2], [30**-0.5, 2**0.5]], rtol=0.25)
+
+
 def test_a_mixture_carries_the_doubt_about_a_spread_into_decisions_and_arviz():
     rng, agent = np.random.default_rng(0), bb.Agent(MODELS["mixture"])
     arm = rng.integers(10, size=24)

@@ -192,3 +192,10 @@ def test_censored_rows_raise_no_false_alarm_and_hide_no_true_one():
         with jax.enable_x64(True):
             found = fit.check_model(model, {"mean": rng.normal(10, 0.1, 200)}, rows, jax.random.key(0))
         assert [finding.status for finding in found.values()] == [status] * 2
+
+
+def test_a_misspelt_name_in_one_row_of_a_batch_is_refused(model):
+    agent = bb.Agent(model)
+    with pytest.raises(ValueError, match=r"row 1.*'valu'"):
+        agent.update(None, ARMS[:1] * 2, [{"bought": 1, "value": 5.0}, {"bought": 1, "valu": 3.0}])
+    assert agent.history.count == 0
