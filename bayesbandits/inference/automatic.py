@@ -89,6 +89,8 @@ class AutomaticHistory(EvidenceHistory):
         self._first = belief
         # Whether a Gaussian decides, and nothing has happened that could have made it worse.
         self._trusted = True
+        # The most weight that the rows have had under the Gaussian, since forgetting last called for a check.
+        self._most_weight = 0.0
         # Whether the particles have learned rows that are neither in the window nor folded.
         self._lacks_rows = isinstance(belief, ParticleBelief) and bool(belief.target.held)
         if not isinstance(belief, ParticleBelief):
@@ -102,8 +104,13 @@ class AutomaticHistory(EvidenceHistory):
     def complete(self) -> bool:
         return super().complete and self.from_prior
 
+    @in_float64
     def start(self, prior: Belief) -> Belief:
-        return super().start(prior) if self._folded.weight > 0 and not self._has_particles else prior
+        if self._lacks_rows or not self._folded.weight > 0:
+            return prior
+        if not self._has_particles:
+            return super().start(prior)
+        return self._from_folded(prior, self.rows)
 
     def refit_due(self, drifted: ArrayLike = False) -> bool:
         return (bool(drifted) or self.count >= self.due) if self._has_particles else super().refit_due(drifted)
@@ -138,8 +145,15 @@ class AutomaticHistory(EvidenceHistory):
         return self._chosen(super().learn_in_passes(self._as_gaussian(belief), summarise_all, count, sample, recent))
 
     def discount(self, factor: float) -> None:
+        if factor == 1 or self._has_particles:
+            super().discount(factor)
+            return
+        self._most_weight = max(self._most_weight, weight := self.rows.weight.sum() + float(self._folded.weight))
         super().discount(factor)
-        self._trusted &= factor == 1
+        self._trusted = False
+        # After a lull the posterior is back near the prior, however many rows there have been.
+        if weight * factor < self._most_weight / 2:
+            self.due, self._most_weight = self.count, 0.0
 
     @in_float64
     def reset_arms(self, belief: Belief, which: np.ndarray) -> Belief:
@@ -173,11 +187,16 @@ class AutomaticHistory(EvidenceHistory):
         return self._reference is None
 
     def _state(self) -> dict[str, PyTree]:
-        return super()._state() | {"trusted": self._trusted, "lacks_rows": self._lacks_rows}
+        return super()._state() | {
+            "trusted": self._trusted,
+            "lacks_rows": self._lacks_rows,
+            "most_weight": self._most_weight,
+        }
 
     def _set_state(self, state: dict[str, PyTree]) -> None:
         super()._set_state(state)
         self._trusted, self._lacks_rows = bool(state["trusted"]), bool(state["lacks_rows"])
+        self._most_weight = float(state["most_weight"])
 
     def _relearned(self, belief: Belief, prior: Belief, rows: Rows, factor: float) -> Belief:
         if isinstance(belief, ParticleBelief) and self.complete:
@@ -244,12 +263,16 @@ class AutomaticHistory(EvidenceHistory):
         structure = cast(Parametric, gaussian).structure
         if isinstance(gaussian.inference, _Automatic) and can_afford_particles(structure, rows):
             with contextlib.suppress(ValueError):
-                # Particles would run off along any direction in which the evidence curves upward.
-                folded = cast(Quadratic, self.folded).concave()
-                started = _PARTICLES.started(structure.unconstrained(), gaussian.arms, rows, folded, self.count)
+                started = self._from_folded(gaussian, rows)
                 self._note_refit(particles := checked(_PARTICLES.learn(started, rows)))
                 return particles
         return gaussian
+
+    def _from_folded(self, like: Belief, rows: Rows) -> ParticleBelief:
+        """Particles that have learned the folded rows alone, and can learn rows with these columns."""
+        # They would run off along any direction in which the evidence curves upward.
+        model, folded = cast(Parametric, like).structure.unconstrained(), cast(Quadratic, self.folded).concave()
+        return _PARTICLES.started(model, like.arms, rows, folded, self.count)
 
 
 def _gaussian_method(structure: Structure) -> Variational | Mixture:

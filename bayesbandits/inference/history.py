@@ -171,12 +171,8 @@ class History:
         """Multiply the weight of everything learned by `factor`."""
         belief = checked(belief.inference.forget(belief, factor))
         self.discount(factor)
-        return self.refreshed(belief)
-
-    @in_float64
-    def refreshed(self, belief: Belief) -> Belief:
-        """The belief, refitted if forgetting has worn it out."""
-        return self.refit(belief) if belief.inference.wears_out and belief.inference.drifted(belief) else belief
+        is_worn = belief.inference.wears_out and belief.inference.drifted(belief)
+        return self.refit(belief) if self.refit_due(is_worn) else belief
 
     def discount(self, factor: float) -> None:
         """Record, in constant time, that the belief has forgotten by this factor."""

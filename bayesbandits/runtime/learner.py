@@ -113,7 +113,7 @@ class Learner:
             raise ValueError(f"forgetting failed: {self.live.inference.failure}")
         self.history.discount(factor)
         self.aged_to = clock
-        if status == _DRIFTED and self.live.inference.wears_out:
+        if self.history.refit_due(status == _DRIFTED and self.live.inference.wears_out):
             self._refit()
 
     def undo_ageing(self, now: float) -> None:

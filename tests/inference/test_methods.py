@@ -167,7 +167,8 @@ def test_particles_forget_and_take_a_new_arm():
 
 
 def test_particles_hand_over_only_to_a_gaussian_that_agrees():
-    rng, agent = np.random.default_rng(0), bb.Agent(MODELS["particles"])
+    rng, now = np.random.default_rng(0), [0.0]
+    agent = bb.Agent(MODELS["particles"], half_life=datetime.timedelta(days=1), clock=lambda: now[0])
     y = rng.exponential(size=6000)
     agent.update(None, [0] * 3000, y[:3000])
     shape, rate = np.array([3001, 3001, 1]), 1 + np.array([y[:3000].sum(), y[3000:].sum(), 0])
@@ -180,6 +181,8 @@ def test_particles_hand_over_only_to_a_gaussian_that_agrees():
     twin.add_arm(2)  # Its prior is far from normal.
     assert isinstance(twin.belief, ParticleBelief)
     assert_gamma(twin.belief, shape, rate)
+    now[0] += 13 * 86400  # And so is the posterior, once nearly all is forgotten.
+    assert_gamma(agent.belief, 1 + (shape[:2] - 1) / 2**13, 1 + (rate[:2] - 1) / 2**13)
 
 
 def test_particles_keep_what_replaced_arms_taught_about_a_shared_parameter():
