@@ -139,12 +139,12 @@ class History:
             return False
         if self.count >= self.due:
             return True
-        return bool(drifted) and self.count > _FIRST_EARLY_REFIT and self._budget >= self._refit_cost
+        return bool(drifted) and self.count > _FIRST_EARLY_REFIT and self._budget >= self._held + _REFIT_OVERHEAD
 
     @in_float64
     def refit(self, belief: Belief) -> Belief:
         """The belief, fitted afresh to the window."""
-        spent = self._refit_cost * (self.count < self.due)
+        spent = (self._held + _REFIT_OVERHEAD) * (self.count < self.due)
         try:
             belief = checked(self.inference.refit(belief, padded(self.rows), self.folded))
         finally:  # A refit that fails is not tried again in every round.
@@ -252,10 +252,6 @@ class History:
     def _relearned(self, belief: Belief, prior: Belief, rows: Rows, factor: float) -> Belief:
         """The belief fitted to `rows`, which replace the window after forgetting by `factor` was undone."""
         return checked(self.inference.learn(prior, rows))
-
-    @property
-    def _refit_cost(self) -> int:
-        return (self._held + _REFIT_OVERHEAD) * self.inference.refit_cost
 
     @property
     def _budget(self) -> int:

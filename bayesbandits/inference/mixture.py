@@ -39,7 +39,6 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
 
     name = "variational Gaussians"
     refits = True
-    refit_cost = 3
 
     def prior(self, density: Density, arms: ArmTable) -> MixtureBelief:
         return self.started(arms, density.structure)

@@ -79,8 +79,6 @@ class Inference[B: Belief, Source = Density](abc.ABC):
     exact: ClassVar[bool] = False
     # Whether `update` is an approximation that `refit` improves from the history.
     refits: ClassVar[bool] = False
-    # What a refit costs for each row, where Laplace's costs 1. Dearer ones are made early less often.
-    refit_cost: ClassVar[int] = 1
     # Whether a belief that has `drifted` must be refitted at once. `simulate` then plays one run at a time.
     wears_out: ClassVar[bool] = False
     # What to tell users when a belief is not `healthy`.

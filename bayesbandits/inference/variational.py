@@ -50,7 +50,6 @@ class Variational(Laplace):
     """For a model without hyperparameters, or for one value of them."""
 
     name = "variational Gaussian"
-    refit_cost = 3
 
     @compiled_method
     def summarise(self, belief: ApproximateBelief, rows: Rows) -> Quadratic:
