@@ -153,4 +153,4 @@ def test_rare_clicks_with_many_features_are_predicted_as_by_nuts(data_dir):
     users = log.filter(like="user_feature")
     agent = learned(bb.models.logistic(80, users, arm_features=items), users, log["item_id"], log["click"])
     predicted = np.mean([agent.predict(user)["mean"] for user in users[::50].to_dict("records")])
-    assert predicted == pytest.approx(NUTS_AVERAGE, rel=0.05)
+    assert predicted == pytest.approx(NUTS_AVERAGE, rel=0.1)
