@@ -238,6 +238,7 @@ class Agent:
         """
         with self._access as state:
             encoded = inputs.one_round(state, context)
+            state.learner.model.check_contexts(encoded, state.arms.mask)
             return reports.prediction(state.learner.model, windows.belief(state), encoded, state.arms)
 
     def probabilities(self, contexts: TableLike, available: TableLike = None) -> np.ndarray:
@@ -245,6 +246,7 @@ class Agent:
         with self._access as state:
             encoded, arms, live = inputs.contexts(state, contexts), state.arms, state.learner.live
             requests, belief = Request(encoded, arms.offers(available, len(encoded))[0]), windows.belief(state)
+            state.learner.model.check_contexts(*requests)
             planner, situation = live.planner, live.situation(requests)._replace(belief=belief)
         if not len(encoded):
             return np.empty((0, len(arms.labels)))

@@ -12,6 +12,7 @@ from bayesbandits.storage import events
 
 def decide(state: AgentState, context: np.ndarray, offer: Offer) -> Decision:
     """One decision, which is one round."""
+    state.learner.model.check_contexts(context, offer.mask)
     windows.tick(state, upcoming=1)
     if state.timeline.doubted is None:
         decision = _decide(state, context, offer)
@@ -26,6 +27,8 @@ def decide(state: AgentState, context: np.ndarray, offer: Offer) -> Decision:
 
 def decide_slate(state: AgentState, context: np.ndarray, labels: list[Label], count: int) -> list[Decision]:
     """Fill `count` places from these arms, best first. They are decisions of their own, in one round."""
+    if count:
+        state.learner.model.check_contexts(context, state.arms.offer(labels).mask)
     windows.tick(state, upcoming=count > 0)
     left, slate = list(labels), list[Decision]()
     try:
@@ -45,6 +48,7 @@ def decide_many(state: AgentState, requests: Request, offered: np.ndarray) -> De
     count, first, steps = len(contexts), ledger.made, np.arange(len(contexts))
     if not count:
         return Decisions(arms.label_array[:0], state.tag, first, None)
+    state.learner.model.check_contexts(contexts, masks)
     windows.tick(state, upcoming=count)
     contexts = contexts if contexts.ndim == 2 else contexts.copy()
     with windows.due_rows_supposed(state):

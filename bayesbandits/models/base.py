@@ -88,6 +88,9 @@ class BaseModel(abc.ABC):
         """Each row's weight in the likelihood."""
         return rows.weight * ~np.isnan(rows.context[:, list(self.needed_columns)]).any(1)
 
+    def check_contexts(self, contexts: np.ndarray, available: np.ndarray) -> None:  # noqa: B027
+        """Refuse one round's context, or those of many, if the model has no meaning there for an available arm."""
+
     def warn_of_empty_numbers(self, contexts: np.ndarray) -> None:
         """Say so if some of these contexts, or this one, cannot be learned from."""
         if self.needed_columns and (empty := np.isnan(contexts)).any():

@@ -4,7 +4,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ import numpyro
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
 
+from bayesbandits.beliefs.gamma import GammaBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
 from bayesbandits.data import Schema, TableLike, cells
@@ -29,6 +30,7 @@ from bayesbandits.models.analysis.sites import Site, describe_sites, likelihood_
 from bayesbandits.models.analysis.traced import METHODS, TracedModel
 from bayesbandits.models.analysis.tracing import REWARD, ModelFunction
 from bayesbandits.models.base import ONE_OUTCOME, BaseModel, Impossible
+from bayesbandits.models.exposures import check_exposures
 from bayesbandits.models.outcome_checks import OutcomeChecks
 from bayesbandits.numerics import in_float64, threefry_key
 
@@ -148,8 +150,8 @@ class Model(BaseModel):
     def with_arms(self, arms: Arms) -> Self:
         other = copy.copy(self)
         other.arms = arms
-        vars(other).pop("sites", None)
-        vars(other).pop("_checks", None)
+        for cached in ("sites", "_checks", "_may_read_exposure"):
+            vars(other).pop(cached, None)
         if len(arms) != len(self.arms):
             try:
                 other._traced  # noqa: B018  Trace now, so that a function written for fewer arms fails here.
@@ -166,7 +168,7 @@ class Model(BaseModel):
     def in_edition(self, edition: int) -> Self:
         other = copy.copy(self)
         other.edition = edition
-        for cached in ("sites", "needed_columns", "interchangeable_arms", "_checks"):
+        for cached in ("sites", "needed_columns", "interchangeable_arms", "_checks", "_may_read_exposure"):
             vars(other).pop(cached, None)
         if other._traced.joint.ignores_handlers:
             warnings.warn(
@@ -241,6 +243,11 @@ class Model(BaseModel):
         draws = belief.inference.draws(belief, threefry_key(key), count, history)
         return draws._replace(values=draws.values | _derived(self._traced, draws.values))
 
+    def check_contexts(self, contexts: np.ndarray, available: np.ndarray) -> None:
+        if self._may_read_exposure:
+            rounds = (contexts[None], available[None]) if available.ndim == 1 else (contexts, available)
+            check_exposures(cast(GammaBelief, self._traced.prior), self.arms, *rounds)
+
     def outcome_problem(self, context: np.ndarray, arm: int, value: float, outcome: float) -> str | None:
         return self._checks.problem(context, arm, value, outcome)
 
@@ -298,6 +305,10 @@ class Model(BaseModel):
     @functools.cached_property
     def _checks(self) -> OutcomeChecks:
         return OutcomeChecks(self._traced, self.arms.table)
+
+    @functools.cached_property
+    def _may_read_exposure(self) -> bool:
+        return self.schema.width > 0 and isinstance(self._traced.prior, GammaBelief)
 
     def _check(self) -> None:
         """Trace the function and build its prior, so that a model that cannot work fails here."""
