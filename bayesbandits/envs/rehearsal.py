@@ -11,11 +11,12 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.beliefs.structure import Values
-from bayesbandits.data import cells
+from bayesbandits.data import TableLike, cells
+from bayesbandits.data.keyed import in_arm_order
 from bayesbandits.envs import noise
 from bayesbandits.envs.protocol import Env
 from bayesbandits.inference.history import History
-from bayesbandits.models.analysis.replicates import drawn_outcomes, sample
+from bayesbandits.models.analysis.replicates import censored_outcomes, censoring_flag, drawn_outcomes, sample
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key, threefry_key
@@ -44,8 +45,8 @@ class Rehearsal(Env):
 
     model: Model
 
-    def __init__(self, model: Model, contexts: np.ndarray, draws: Values | None) -> None:
-        self.model, self.contexts, self.draws = model, contexts, draws
+    def __init__(self, model: Model, contexts: np.ndarray, draws: Values | None, limits: dict[int, np.ndarray]) -> None:
+        self.model, self.contexts, self.draws, self.limits = model, contexts, draws, limits
 
     def start(self, key: PRNGKeyArray) -> Values:
         if self.draws is None:
@@ -64,7 +65,8 @@ class Rehearsal(Env):
             return _draw(self._play(world, context, arm)[0], key)
         table, played = self.arms.table, context if context.ndim == 1 else context[arm]
         play = self.model.density.structure.play(table, played, arm, jnp.asarray(table.value)[arm])
-        drawn = drawn_outcomes(self.model.joint, world, play, key, _draw)
+        limits = {at: jnp.asarray(limit)[arm] for at, limit in self.limits.items()}
+        drawn = drawn_outcomes(self.model.joint, world, play, key, _draw, limits)
         return dict(zip(self.outcomes, jnp.where(drawn.is_masked, jnp.nan, drawn.outcomes), strict=True))
 
     def available(self, world: Values, context: Context) -> Bool[Array, " arms"]:
@@ -83,16 +85,51 @@ def _draw(law: dist.Distribution, key: PRNGKeyArray) -> Array:
     return jnp.asarray(sample(law, threefry_key(key)), float)
 
 
+def _limits(model: Model, censor_at: TableLike) -> dict[int, np.ndarray]:
+    """Each arm's limit, by the place of each censored outcome."""
+    joint, live = model.joint, model.arms.live
+    censored = censored_outcomes(joint)
+    if not censored:
+        if censor_at is not None:
+            raise ValueError("censor_at is the limit of a censored outcome, and this model has none; leave it out")
+        return {}
+    names = cells.listed([model.outcomes[at] for at in censored])
+    if len(censored) > 1 or censoring_flag(joint, censored[0]) is None:
+        raise ValueError(
+            f"cannot censor {names}: that takes one censored outcome, whose flag is another outcome with no chance "
+            "of its own, such as dist.Bernoulli(0.5).mask(False); state it so, or write a bb.Env"
+        )
+    if censor_at is None:
+        raise ValueError(
+            f"the outcome {names} is censored, but the model does not say at what limit; pass censor_at=, with one "
+            "number or one for each arm, such as its stock, or math.inf for a world that never censors"
+        )
+    given = [censor_at] * len(live.labels) if cells.is_cell(censor_at) else censor_at
+    column = cells.as_column(in_arm_order(given, live.labels, "censor_at"), "censor_at")
+    is_limit = [cells.is_number(cell) and not cells.is_empty(cell) for cell in column.tolist()]
+    if len(column) != len(live.labels) or not all(is_limit):
+        raise ValueError(
+            f"censor_at is {censor_at!r:.80}; pass one number, or one for each of the {len(live.labels)} arms"
+        )
+    limits = np.full(len(model.arms), np.inf)
+    limits[live.positions] = column
+    if joint.is_whole(censored[0]) and (limits != np.floor(limits)).any():
+        raise ValueError(f"censor_at is {censor_at!r:.80}, but {names} is a count; pass whole numbers")
+    return {censored[0]: limits}
+
+
 @in_float64
-def from_model(model: Model | AgentLike, contexts: object = None) -> Rehearsal:
+def from_model(model: Model | AgentLike, contexts: object = None, *, censor_at: TableLike = None) -> Rehearsal:
     """Draw each run's truth from a model's prior, or from an agent's posterior, and its outcomes from the model.
 
-    Of several outcomes, each is drawn given the earlier ones, and one that is masked is absent. A flag of censoring
-    that has no distribution of its own says "not censored", since the model does not state the limit.
+    Of several outcomes, each is drawn given the earlier ones, and one that is masked is absent.
 
     Args:
         model: A NumPyro model, or an agent on one.
         contexts: A table or an array, from whose rows each round draws one. By default, an agent's past contexts.
+        censor_at: For a model with a censored outcome, the limit, which its likelihood does not state: one number, or
+            one for each arm, in their order or by label. A draw beyond it is reported as the limit, with its flag
+            set. An infinite limit never censors.
 
     Returns:
         An environment with the same arms and contexts as the model.
@@ -110,6 +147,7 @@ def from_model(model: Model | AgentLike, contexts: object = None) -> Rehearsal:
         raise ValueError(
             f"cannot draw a truth from a {type(source).__name__}; pass a NumPyro model, or an agent on one"
         )
+    limits = _limits(source, censor_at)
     if factors := source.joint.row_factors:
         warnings.warn(
             f"outcomes are drawn from their sites' distributions alone, but the likelihood also has "
@@ -125,6 +163,6 @@ def from_model(model: Model | AgentLike, contexts: object = None) -> Rehearsal:
         raise ValueError("this model takes a context, and there are none to draw from; pass rows as contexts=")
     if agent is None:
         jax.eval_shape(lambda key: source.prior_draws(key, 1), threefry_key(make_key(0)))  # refuses an improper prior
-        return Rehearsal(source, rows, None)
+        return Rehearsal(source, rows, None, limits)
     draws = source.posterior_draws(agent.belief, make_key(0), POSTERIOR_DRAWS, history).values
-    return Rehearsal(source.given(agent.belief), rows, draws)
+    return Rehearsal(source.given(agent.belief), rows, draws, limits)
