@@ -179,12 +179,13 @@ def observe(
     planner: OwnPlanner = None,
     encoding: Encoding = "utf-8",
     decimal: Decimal = None,
+    missing: Missing = None,
 ) -> None:
     """Learn from the outcomes of earlier decisions. A file's repeated and expired ones are skipped."""
     from bayesbandits.cli import deciding, states
 
     with states.opened(state, Declared(model, planner)) as agent:
-        lines = deciding.observe(agent, id, outcome, arm, Reading(encoding, decimal))
+        lines = deciding.observe(agent, id, outcome, arm, Reading(encoding, decimal, split(missing)))
     output.result(*lines)
 
 
@@ -270,7 +271,7 @@ def run(arguments: Sequence[str] | None = None) -> None:
         try:
             app(arguments, prog_name="bayesbandits")
         except (ValueError, OSError, ImportError, sqlite3.Error) as error:
-            output.note(f"Error: {error}")
+            output.note(f"Error: {output.with_flags(str(error))}")
             sys.exit(1)
         except (MemoryError, RuntimeError) as error:
             # JAX's own error for this is a RuntimeError.
@@ -284,7 +285,7 @@ def run(arguments: Sequence[str] | None = None) -> None:
 
 def _warn(message: str) -> None:
     if not compile_cache.heal(message):
-        output.note(f"Warning: {message}")
+        output.note(f"Warning: {output.with_flags(message)}")
 
 
 def main() -> None:

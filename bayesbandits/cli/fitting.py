@@ -54,7 +54,8 @@ def fit(
                 raise ValueError(str(error).replace("overwrite=True", "--overwrite")) from None
         lines = described(agent, states.built_in_planner(declared))
     roles_used = [f"{role}: from {column}" for role, column in report.columns.items() if column]
-    output.result(f"Learned from {output.counted(report.learned, 'row')}.", *report.skips, *lines, *roles_used)
+    skips = map(output.with_flags, report.skips)
+    output.result(f"Learned from {output.counted(report.learned, 'row')}.", *skips, *lines, *roles_used)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import csv
 import json
 import math
 import re
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -14,6 +15,17 @@ from rich.text import Text
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 # What a terminal would obey, and what reorders the text around it. Tabs and line ends are harmless.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+# How the log reader's messages name an argument, such as `again=True`, `time='none'` or `id=`.
+_ARGUMENT = re.compile(r"`([a-z_]+)=(?:True|'([^'`]*)')?`")
+
+
+def with_flags(message: str) -> str:
+    """A message of the Python interface, with each argument that it names written as the option of that name."""
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')}" + (f" {shlex.quote(match[2])}" if match[2] else "")
+
+    return _ARGUMENT.sub(flag, message)
 
 
 def printable(text: str) -> str:

@@ -80,13 +80,13 @@ class Chunk:
         """Columns of outcomes, shaped (rows, outcomes). Unless they are `required`, an empty cell is an absent one."""
         if required:
             return np.column_stack([self.numbers(name) for name in names])
-        fix = "correct it, or leave it empty if that outcome is absent"
+        fix = "correct it, or if it means an absent outcome, leave it empty or name it in `missing=`"
         with self.located():
             return np.column_stack([self.spelling_of(name).numbers(self.columns[name], name, fix) for name in names])
 
     def quantities(self, name: str) -> np.ndarray:
         """A context column of numbers, which may have empty cells."""
-        fix = "correct it, name it in --missing if it means an empty cell, or list the column in --categorical"
+        fix = "correct it, name it in `missing=` if it means an empty cell, or list the column in `categorical=`"
         with self.located():
             return self.spelling_of(name).numbers(self.columns[name], name, fix)
 
@@ -106,7 +106,7 @@ class Chunk:
             try:
                 return seconds_of(texts[: codes.max() + 1], name, form)[codes]
             except BadCell as bad:
-                fix = "pass its form, such as --time-format '%d/%m/%Y %H:%M', or --time none to do without times"
+                fix = "pass its form, such as `time_format='%d/%m/%Y %H:%M'`, or `time='none'` to do without times"
                 raise BadCell(
                     int(np.argmax(codes == bad.row)), name, f"{bad.problem.partition(';')[0]}; {fix}"
                 ) from None
@@ -166,6 +166,11 @@ class Part(Protocol):
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
         """The rows in order, with these columns."""
+
+
+def title_in(header: Sequence[str], name: str) -> str | None:
+    """How a header spells this name, in whatever letter case; None if it has no such column."""
+    return name if name in header else next((title for title in header if loosely(title) == loosely(name)), None)
 
 
 def positions(header: Sequence[str], names: Sequence[str], source: str) -> Mapping[str, int]:

@@ -95,21 +95,21 @@ class Columns:
         assert self.trials is not None
         if len(model.outcomes) > 1:
             raise ValueError(
-                "--trials needs a model with one outcome, since totals do not say which outcomes came together; pass "
-                "the single rows, or name in --weight how often each row occurred"
+                "`trials=` needs a model with one outcome, since totals do not say which outcomes came together; pass "
+                "the single rows, or name in `weight=` how often each row occurred"
             )
         typical, value = model.schema.typical, model.arms.table.value.item(0)
         possible = [model.outcome_problem(typical, 0, value, outcome) is None for outcome in (0, 0.5, 1, 2)]
         is_binary = possible == [True, False, True, False]
         if not (is_binary or _is_poisson(model)):
             raise ValueError(
-                "--trials needs outcomes of 0 or 1, or the poisson model, since a total says nothing of the spread of "
-                "other outcomes; pass the single rows, or name in --weight how often each row occurred"
+                "`trials=` needs outcomes of 0 or 1, or the poisson model, since a total says nothing of the spread of "
+                "other outcomes; pass the single rows, or name in `weight=` how often each row occurred"
             )
         for name, column in ((self.trials, trials), (self.outcome, totals)):
             for row in np.flatnonzero((column < 0) | (column % 1 != 0) | (column > 1e15))[:1].tolist():
                 raise BadCell(
-                    row, name, f"{column[row]:g} is not a count; with --trials, pass whole numbers, not rates"
+                    row, name, f"{column[row]:g} is not a count; with `trials=`, pass whole numbers, not rates"
                 )
         for row in np.flatnonzero((totals > trials) & (is_binary | (trials == 0)))[:1].tolist():
             raise BadCell(row, self.outcome, f"{totals[row]:g} cannot come of {trials[row]:g} trials; correct that row")

@@ -67,11 +67,11 @@ class CsvFile:
             with OPENERS.get(self.path.suffix.lower(), open)(self.path, "rt", encoding=encoding) as text:
                 yield text
         except LookupError:
-            raise BadLog(f"{self.encoding!r} is not a text encoding; pass --encoding cp1252, say") from None
+            raise BadLog(f"{self.encoding!r} is not a text encoding; pass `encoding='cp1252'`, say") from None
         except UnicodeError:
             raise BadLog(
-                f"{self.name} is not {self.encoding.upper()} text; pass its encoding, such as --encoding cp1252 or "
-                "--encoding utf-16, or save it as CSV in UTF-8"
+                f"{self.name} is not {self.encoding.upper()} text; pass its encoding, such as `encoding='cp1252'` "
+                "or `encoding='utf-16'`, or save it as CSV in UTF-8"
             ) from None
         except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
             raise BadLog(f"{self.name} cannot be unpacked ({error}); copy or export it again") from None
@@ -83,7 +83,7 @@ class CsvFile:
         if not "".join(lines).strip():
             raise BadLog(f"{self.name} is empty; pass a file with a header and rows")
         if "\0" in lines[0]:
-            raise BadLog(f"{self.name} is not {self.encoding.upper()} text; try --encoding utf-16-le")
+            raise BadLog(f"{self.name} is not {self.encoding.upper()} text; try `encoding='utf-16-le'`")
         wanted = {loosely(tidy(name)) for name in self.wanted}
 
         def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:

@@ -95,7 +95,7 @@ def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
         skipped = {"whose ids were already learned": reader.repeats}
         if source is not whole:
             new = learned + reader.repeats
-            skipped[f"of files that were already learned ({cells.listed(known, 3)}; --again learns them)"] = (
+            skipped[f"of files that were already learned ({cells.listed(known, 3)}; `again=True` learns them)"] = (
                 whole.count(log.arm) - new
             )
         if log.is_ledger:
@@ -106,7 +106,7 @@ def learn(agent: Agent, log: Log, progress: bool, again: bool) -> Report:
     if rewritten and columns.id is None:
         warnings.warn(
             f"{cells.listed(rewritten, 3)} was learned before with other content, and all its rows were learned now; "
-            "if files repeat earlier rows, name a column of row ids in --id",
+            "if files repeat earlier rows, name a column of row ids in `id=`",
             stacklevel=3,
         )
     return Report(

@@ -178,9 +178,9 @@ class Spelling:
             raise ValueError(f"{text!r:.60} is not a number; {fix}")
         digits, mark = amount["digits"], self.decimal or "."
         if self.decimal is None and ("," in digits or (self.points_in_doubt and _EITHER_WAY.fullmatch(digits))):
-            raise ValueError(f"{text!r} depends on the decimal mark; pass --decimal , or --decimal .")
+            raise ValueError(f"{text!r} depends on the decimal mark; pass `decimal=','` or `decimal='.'`")
         if not _DIGITS[mark].fullmatch(digits):
-            raise ValueError(f"{text!r} does not fit the decimal mark {mark!r}; correct it, or pass another --decimal")
+            raise ValueError(f"{text!r} does not fit the decimal mark {mark!r}; correct it, or pass another `decimal=`")
         digits = re.sub(rf"[^\d{mark}]", "", digits).replace(mark, ".")
         number = float(f"{amount['sign']}{amount['inner']}{digits}{amount['power'] or ''}")
         if math.isinf(number):
@@ -218,7 +218,7 @@ def labels_from(texts: Sequence[str], spelling: Spelling) -> list[Label]:
     for text, number in zip(texts, numbers, strict=True):
         if first.setdefault(number, text) != text:
             raise ValueError(
-                f"the arms {first[number]!r} and {text!r} are the same number; list the numbers in --arms, "
-                "or name the arm column in --categorical to keep them apart"
+                f"the arms {first[number]!r} and {text!r} are the same number; list the numbers in `arms=`, "
+                "or name the arm column in `categorical=` to keep them apart"
             )
     return cast(list[Label], numbers)

@@ -177,7 +177,7 @@ class Tally:
         if len(labels) > (_MAX_PRICES if any(isinstance(label, float) for label in labels) else MAX_ARMS):
             raise BadLog(
                 f"column {name!r} has {len(labels):,} or more different values, too many for an arm each; list the "
-                "arms on offer in --arms, and use a model that reads the arm as a number"
+                "arms on offer in `arms=`, and use a model that reads the arm as a number"
             )
         if self.words and self.different_numbers > self.different_words and not categorical:
             # A word in many rows is an arm such as `control`, and a word in very few is a mistake.

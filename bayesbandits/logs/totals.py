@@ -78,7 +78,7 @@ class SummaryRows:
         for text, place in (*self._totals(plays), *self._at_the_end(plays)):
             return (
                 f"{place}: the row {text!r} holds totals or averages; delete such rows, or if it is an arm, list the "
-                "arms yourself (--arms)"
+                "arms yourself in `arms=`"
             )
         return ""
 

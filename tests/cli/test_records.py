@@ -42,6 +42,20 @@ def test_a_file_is_known_by_its_content_and_a_grown_one_by_its_start(cli):
     assert "Learned from 300 rows.\nArms" in cli(f"fit log.csv {UPDATE} --again").out
 
 
+def test_each_interface_names_its_own_options(cli):
+    log(300, 0).to_csv("log.csv", index=False)
+    cli(f"fit log.csv {NEW}")
+    assert "; --again learns them" in cli(f"fit log.csv {UPDATE}").out
+    with pytest.warns(UserWarning, match="; `again=True` learns them"):
+        bb.learn_from_log(bb.Agent.load("agent.db"), bb.read_log("log.csv", "arm", "y"))
+    log(300, 1).to_csv("log.csv", index=False)
+    assert "row ids in --id\n" in cli(f"fit log.csv {UPDATE}").err
+    Path("dated.csv").write_text("arm,y,day\na,1,01/02/2024\n")
+    assert "--time-format '%d/%m/%Y %H:%M', or --time none" in cli(f"fit dated.csv {UPDATE} --time day").err
+    with pytest.raises(ValueError, match="`time_format='%d/%m/%Y %H:%M'`, or `time='none'`"):
+        bb.learn_from_log(bb.Agent.load("agent.db"), bb.read_log("dated.csv", "arm", "y", time="day"))
+
+
 def test_small_tables_count_once_each_and_a_rewritten_file_is_named(cli):
     Path("days").mkdir()
     for day, learned in [(1, 2), (2, 2), (3, 2), (3, 0)]:

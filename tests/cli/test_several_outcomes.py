@@ -33,8 +33,9 @@ def test_outcomes_are_named_in_logs_arguments_and_files(cli, monkeypatch):
     ids = [row["id"] for row in cli(f"choose agent.db --count 2 {own}").rows]
     assert "pass value=... time=..." in cli(f"observe agent.db {ids[0]} 3 {own}").err
     assert cli(f"observe agent.db {ids[0]} time=-3,value=4 {own}").code == 0
-    Path("late.csv").write_text(f"id,stay,value\n{ids[1]},5,\n")
-    assert cli(f"observe agent.db late.csv {own}").code == 0
+    Path("late.csv").write_text(f"id,stay,value\n{ids[1]},5,NA\n")
+    assert "name it in --missing" in cli(f"observe agent.db late.csv {own}").err
+    assert cli(f"observe agent.db late.csv --missing NA {own}").code == 0
     ledger = cli(f"decisions agent.db {own}").rows
     assert [(row["outcome_time"], row["value"]) for row in ledger] == [("-3.0", "4.0"), ("5.0", "")]
     # Five numbers that sum to 9, each of unit variance, and a standard normal prior.

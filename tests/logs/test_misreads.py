@@ -36,7 +36,7 @@ SMALL, LARGE = [("a", 800 + n) for n in range(50)], [("b", f"1.{200 + n}") for n
 @pytest.mark.parametrize("separator", ",;\t|")
 @pytest.mark.parametrize("rows", [SMALL + LARGE, LARGE + SMALL, SMALL * 50 + LARGE], ids=["after", "before", "late"])
 def test_points_that_may_part_thousands_need_the_decimal_mark(read, separator, rows):
-    with pytest.raises(ValueError, match=r"column 'y': '1\.200'.*--decimal"):
+    with pytest.raises(ValueError, match=r"column 'y': '1\.200'.*`decimal="):
         read([("arm", "y"), *rows], separator).table()
     means = read([("arm", "y"), *rows], separator, decimal=",").table().groupby("arm")["y"].mean()
     assert means.tolist() == [824.5, 1224.5]
@@ -48,20 +48,20 @@ def test_a_columns_last_cell_settles_its_first(read, last, first):
 
 
 def test_other_columns_and_files_do_not_hide_the_doubt(read, tmp_path):
-    with pytest.raises(ValueError, match="--decimal"):
+    with pytest.raises(ValueError, match="`decimal="):
         read([("arm", "y", "share"), *[(*row, 0.25) for row in SMALL + LARGE]], "\t").table()
     (folder := tmp_path / "days").mkdir()
     for name, rows in (("1.tsv", LARGE), ("2.tsv", SMALL)):
         pd.DataFrame(rows, columns=["arm", "y"]).to_csv(folder / name, sep="\t", index=False)
     for source in (folder, pd.DataFrame(LARGE + SMALL, columns=["arm", "y"], dtype=str)):
-        with pytest.raises(ValueError, match="--decimal"):
+        with pytest.raises(ValueError, match="`decimal="):
             bb.read_log(source, "arm", "y").table()
 
 
 def test_prices_as_they_are_written_in_germany(read):
     assert read([("arm", "y"), ("a", "800,-"), ("b", "1.200,–")], ";").table()["y"].tolist() == [800, 1200]
     for rows in ([("a", "1.299", "x"), ("b", "2.350", "x")], [("a", "800", "2.1"), ("b", "1.234", "2.2")]):
-        with pytest.raises(ValueError, match="--decimal"):
+        with pytest.raises(ValueError, match="`decimal="):
             read([("arm", "y", "version"), *rows], ";").table()
 
 
