@@ -22,7 +22,7 @@ from bayesbandits.data.ledger import ARM_CONTEXTS
 from bayesbandits.data.records import Label
 from bayesbandits.evaluation.ledger import with_arm_contexts
 from bayesbandits.evaluation.logged import checked_propensities
-from bayesbandits.logs.chunks import Chunk
+from bayesbandits.logs.chunks import Chunk, title_in
 from bayesbandits.logs.columns import Columns
 from bayesbandits.logs.reader import ClosedDecisions, Log
 from bayesbandits.logs.spelling import tidy
@@ -74,7 +74,7 @@ def evaluate(
                 f"the model has the outcomes {cells.listed(agent.model.outcomes)}, and does not say what a row earned; "
                 "name the column of that in --reward"
             )
-        per_arm = ARM_CONTEXTS if context and log.is_ledger and ARM_CONTEXTS in log.source.header else None
+        per_arm = title_in(log.source.header, ARM_CONTEXTS) if context and log.is_ledger else None
         chunks = _loaded(log, [*played.names, *filter(None, [propensity, time, columns.reward, available, per_arm])])
         every = dataclasses.replace(log.source, through=None).count(log.arm) if log.is_ledger else 0
     contexts, arms, outcomes = map(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from bayesbandits.data import Schema, cells
+from bayesbandits.data.labels import loosely
 from bayesbandits.data.outcomes import titles
 
 # Beside these, a ledger has the `outcome_columns`.
@@ -20,9 +21,9 @@ def outcome_columns(names: Sequence[str]) -> list[str]:
     return ["outcome"] if len(names) == 1 else titles(names, (*COLUMNS, "outcome", CHOSEN, ARM_CONTEXTS))
 
 
-def has_ledger_columns(header: Iterable[object]) -> bool:
-    """Whether a table with these columns is an agent's ledger, perhaps with some renamed."""
-    return {"id", "propensity", "status", "available"} <= set(header)
+def has_ledger_columns(header: Iterable[str]) -> bool:
+    """Whether a log with these columns is an agent's ledger, perhaps with some renamed or in another letter case."""
+    return {"id", "propensity", "status", "available"} <= set(map(loosely, header))
 
 
 def is_ledger(table: object, outcomes: Sequence[str] = ()) -> bool:

@@ -18,7 +18,7 @@ from bayesbandits.data.outcomes import checked_names
 from bayesbandits.data.records import Label
 from bayesbandits.data.times import ISO
 from bayesbandits.data.titles import entry_order
-from bayesbandits.logs.chunks import BadLog, Chunk, Part, positions
+from bayesbandits.logs.chunks import BadLog, Chunk, Part, positions, title_in
 from bayesbandits.logs.columns import Columns
 from bayesbandits.logs.sources import Source
 from bayesbandits.logs.spelling import Spelling, tidy
@@ -115,7 +115,7 @@ class Log:
         if len(self._titles(roles)) < len(roles):
             raise ValueError(f"the arm, outcome and context are {cells.listed(roles)}; name each column only once")
         if self.trials and self.weight:
-            raise ValueError("--trials and --weight both say how often a row counts; pass one of them")
+            raise ValueError("`trials=` and `weight=` both say how often a row counts; pass one of them")
         if len(self._titles([*own, *self._further])) < len(own) + len(self._further):
             raise ValueError(f"{cells.listed([*own, *self._further])} need a column each; name others")
         if self.is_ledger and self.source.through is None:
@@ -132,7 +132,7 @@ class Log:
         if len(columns) == 1 or not self.is_ledger:
             return columns
         titles = zip(columns.items(), outcome_columns(list(columns.values())), strict=True)
-        return {name: title if title in self.source.header else column for (name, column), title in titles}
+        return {name: title_in(self.source.header, title) or column for (name, column), title in titles}
 
     @property
     def count(self) -> int:
@@ -221,8 +221,8 @@ class Log:
         """The column that was named for the times, or else the one that holds some, by its name or its first cells."""
         if self.time is not None:
             return None if self.time == "none" else self.time
-        if self.is_ledger and "time" in self.source.header:
-            return "time"
+        if self.is_ledger and (time := title_in(self.source.header, "time")):
+            return time
         titles = [title for title in self.source.header if self.source.header.count(title) == 1]
         first = next(self.source.chunks(titles), None) if by_cells else None
 
@@ -234,7 +234,7 @@ class Log:
         found = [title for title in titles if title not in own and holds_times(title) and not _OTHER_TIME.search(title)]
         if len(found) > 1:
             raise BadLog(
-                f"{cells.listed(found)} all hold times; name that of the decision in --time, or pass --time none"
+                f"{cells.listed(found)} all hold times; name that of the decision in `time=`, or pass `time='none'`"
             )
         return found[0] if found else None
 
@@ -245,7 +245,7 @@ class Log:
 
     def title_of(self, name: str) -> str:
         """The column of a context's entry. A ledger gives a prefix to one that is named like its own."""
-        return f"context_{name}" if self.is_ledger and f"context_{name}" in self.source.header else name
+        return (title_in(self.source.header, f"context_{name}") or name) if self.is_ledger else name
 
     def context_for(self, model: BaseModel) -> tuple[str, ...]:
         """The columns that hold this model's context, in its order."""
@@ -258,7 +258,7 @@ class Log:
         if len(names) != schema.width:
             raise ValueError(
                 f"the model takes a vector of {schema.width} numbers, but the log's context is {cells.listed(names)}; "
-                "name that many columns in --context, in the model's order"
+                "name that many columns in `context=`, in the model's order"
             )
         order = entry_order(names, schema.titles, schema.names)
         return tuple(names[at] for at in order)
@@ -275,7 +275,8 @@ class Log:
         return self._titles([name]) <= self._titles(self.categorical)
 
     def _role(self, name: str) -> str | None:
-        is_own = self.is_ledger and name in ("status", "available", CHOSEN, ARM_CONTEXTS)
+        own = (title_in(self.source.header, title) for title in ("status", "available", CHOSEN, ARM_CONTEXTS))
+        is_own = self.is_ledger and name in own
         return "the ledger's own" if is_own else role_by_name(name)
 
     @functools.cached_property
@@ -316,7 +317,7 @@ class ClosedDecisions:
             status, is_own = chunk.texts("status"), len(self.outcomes) > 1 or loosely(self.outcomes[0]) == "outcome"
             is_filled = np.any([chunk.texts(name) != "" for name in self.outcomes], 0)
             kept = np.isin(status, CLOSED) | (is_filled & ~(is_own & (status == "held")))
-            if self.propensity is not None and CHOSEN in self.header():
+            if self.propensity is not None and title_in(self.header(), CHOSEN):
                 kept &= chunk.texts(self.propensity) != ""
             if kept.any():
                 yield chunk.only(kept)
