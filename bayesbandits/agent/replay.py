@@ -1,5 +1,6 @@
 """An agent from a store's rows, learned afresh by a model and planner that may differ from those it had."""
 
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from bayesbandits.agent.settings import length
 from bayesbandits.agent.state import AgentState
 from bayesbandits.data import cells
 from bayesbandits.data.arms import Arms
-from bayesbandits.models.base import BaseModel
+from bayesbandits.models.base import ONE_OUTCOME, BaseModel
 from bayesbandits.planners.protocol import Planner
 from bayesbandits.runtime.learner import Learner, aged
 from bayesbandits.storage import events
@@ -38,6 +39,7 @@ def replayed(
     log: EventLog, contents: snapshot.Contents, base: BaseModel, planner: Planner | None, closed: Columns | None
 ) -> AgentState:
     """The agent with its stored rows learned from the prior of `base`."""
+    contents = contents._replace(setup=_with_default_for(base, contents.setup))
     half_life, reader = length(contents.setup.settings["half_life"]), contents.reader(base)
     state = snapshot.around(contents, base, Learner(base, base.history(), half_life, 0), closed, learning=False)
     if state.arms.original:
@@ -66,6 +68,24 @@ def replayed(
     learner.attach(planner or identity.stored_planner(contents.snapshot.learner["planner"], None), belief)
     state.use(learner)
     return state
+
+
+def _with_default_for(model: BaseModel, setup: events.Setup) -> events.Setup:
+    """The setup with its default outcome matched to this model's outcomes, as the stored rows are."""
+    default, names = setup.settings["default_outcome"], model.outcomes
+    stored = tuple(setup.model["fingerprint"].get("outcomes", ONE_OUTCOME))
+    if default is None or stored == names:
+        return setup
+    by_name = default if isinstance(default, dict) else {stored[0]: default}
+    if len(stored) == len(names) == 1:
+        matched = {names[0]: default[stored[0]]} if isinstance(default, dict) else default
+    elif not (matched := {name: outcome for name, outcome in by_name.items() if name in names}):
+        raise ValueError(
+            f"the stored default_outcome is for {cells.listed(list(by_name))}, but the model's outcomes are "
+            f"{cells.listed(names)}; give its sites the stored names, or start a new agent and pass it the ledger's "
+            "rows with `update`"
+        )
+    return dataclasses.replace(setup, settings=setup.settings | {"default_outcome": matched})
 
 
 def _learned(contents: snapshot.Contents) -> int:

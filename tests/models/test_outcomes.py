@@ -146,6 +146,36 @@ def test_live_outcomes_in_every_form_are_learned_stored_and_replayed(model, tmp_
         bb.evaluate(fresh, ledger, rewards=ledger[NAMES])
 
 
+def test_a_replay_matches_the_default_outcome_as_it_does_the_rows(model, tmp_path):
+    def lone(name):
+        def coins(context, arm, n_arms):
+            with numpyro.plate("arm", n_arms):
+                rate = numpyro.sample("rate", dist.Beta(1.0, 1.0))
+            numpyro.sample(name, dist.Bernoulli(rate[arm]))
+
+        return bb.Model(coins, ARMS, outcomes=[name])
+
+    def saved(model, default):
+        agent = bb.Agent(model, expire_after=1, default_outcome=default)
+        agent.choose()
+        agent.save(path := tmp_path / "agent.db")
+        return path
+
+    bought, ordered = lone("bought"), lone("ordered")
+    for old, default, new, column in [
+        (bought, {"bought": 0}, ordered, "outcome"),
+        (bought, 0, model, "bought"),
+        (model, {"bought": 0, "value": 0}, bought, "outcome"),
+    ]:
+        bb.Agent.open(path := saved(old, default), new, replay=True).close()
+        agent = bb.Agent.load(path, new)
+        agent.choose_many(2)
+        assert agent.decisions().loc[0, ["status", column]].tolist() == ["defaulted", 0]
+        path.unlink()
+    with pytest.raises(ValueError, match=r"default_outcome is for 'value'.*give its sites the stored names"):
+        bb.Agent.load(saved(model, {"value": 1}), bought, replay=True)
+
+
 def test_a_ledgers_outcomes_do_not_reach_the_reward_model(visits):
     ledger = visits.assign(id="", time=0, propensity=0.5, status="learned", available=[ARMS] * len(visits))
     earned, policy = visits["value"].fillna(0), {"plain": 1.0, "coupon": 0.0}
@@ -162,6 +192,18 @@ def test_a_log_is_matched_by_name(model, visits, tmp_path):
         agent.update(None, visits["arm"], pd.read_csv(path))
     assert bb.learn_from_log(agent, bb.read_log(path, "arm", {"value": "basket", "bought": "bought"})) == len(visits)
     assert_knows(agent, visits)
+
+
+def test_a_ledger_is_known_in_any_letter_case(model, tmp_path):
+    live, fresh, path = bb.Agent(model), bb.Agent(model), tmp_path / "ledger.csv"
+    live.observe(live.choose_many(3)[0], {"bought": 1, "value": 2.0})
+    live.decisions().rename(columns=str.upper).to_csv(path, index=False)
+    log = bb.read_log(path, "arm", NAMES)
+    assert not log.context.width
+    with pytest.warns(UserWarning, match="2 rows of decisions without a final outcome"):
+        assert bb.learn_from_log(fresh, log) == 1
+    with pytest.warns(UserWarning, match="1 row whose ids were already learned"):
+        assert bb.learn_from_log(live, log) == 0
 
 
 def test_arviz_has_each_outcome_in_the_rows_that_have_it(taught, visits):
