@@ -43,8 +43,8 @@ def approximation(agent):
 def test_a_rate_that_bounds_another_keeps_its_spread_and_its_arm():
     env = exact_thompson.TASKS["price ladder"].env
     assert bb.Agent(env.model).predict()["sd"][0] == pytest.approx(10 / 12**0.5, rel=0.03)
-    played = bb.simulate(env, None, bb.UCB(), rounds=400, runs=6, record=True).arm
-    assert ((played[..., 200:] == 10).mean("round") > 0.5).sum() >= 5
+    played = bb.simulate(env, None, bb.UCB(), rounds=400, runs=30, record=True).arm
+    assert ((played[..., 200:] == 10).mean("round") > 0.5).sum() >= 22
 
 
 def test_ordered_rates_against_their_order():
