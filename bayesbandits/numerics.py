@@ -9,6 +9,7 @@ from typing import Any, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax.extend.random import define_prng_impl
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
@@ -105,6 +106,16 @@ def normal_quadrature(count: int) -> tuple[np.ndarray, np.ndarray]:
     """Gauss-Hermite nodes and weights for an expectation under the standard normal."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     return nodes, weights / weights.sum()
+
+
+@functools.cache
+def stratified_noise(count: int, size: int) -> np.ndarray:
+    """Fixed draws of standard normal noise in opposite pairs, where each entry has exactly unit variance."""
+    half = count // 2
+    levels = scipy.special.ndtri(0.5 + (np.arange(half) + 0.5) / count)
+    rng = np.random.RandomState(0)
+    noise = levels[rng.rand(half, size).argsort(0)] * rng.choice([-1, 1], (half, size)) / np.sqrt(np.mean(levels**2))
+    return np.vstack([noise, -noise])
 
 
 def standard_gamma(key: PRNGKeyArray, shape: Array) -> Array:

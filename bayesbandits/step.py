@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from bayesbandits.beliefs.best import best_arms
 from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.data.records import Info, Rows, Status
 from bayesbandits.numerics import in_float64, plain_leaf, same_types, with_usable_key
-from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation, best_arms
+from bayesbandits.planners.protocol import PROPENSITY_DRAWS, Planner, Situation
 
 _PLANS_KEPT = 16
 _plans: OrderedDict[Hashable, PyTree] = OrderedDict()

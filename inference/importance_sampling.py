@@ -63,7 +63,7 @@ class ImportanceSampling(bb.Inference):
     def forget(self, belief: WeightedDraws, factor: jax.Array) -> WeightedDraws:
         return belief.replace(log_weights=factor * belief.log_weights)
 
-    def draws(self, belief: WeightedDraws, key: jax.Array, count: int, history: object) -> bb.Draws:
+    def draws(self, belief: WeightedDraws, key: jax.Array, count: int) -> bb.Draws:
         return bb.Draws(belief.resampled(key, (count,)))
 
     def healthy(self, belief: WeightedDraws) -> jax.Array:

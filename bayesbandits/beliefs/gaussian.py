@@ -234,6 +234,14 @@ class Gaussian(NamedTuple):
         )
         return Params(shared, times(own_root, transposed_times(own_root, vector.own)) + times(slope, shared))
 
+    def mean_of(self, quadratic: Quadratic) -> Scalar:
+        """A quadratic's expected value."""
+        (_, slope, own_root), (shared, border, own) = self.blocks, quadratic.precision
+        loadings = slope @ self.root
+        trace = jnp.sum(self.root * (shared @ self.root)) + jnp.sum(own_root * (own @ own_root))
+        trace += jnp.sum(loadings * (2 * border @ self.root + own @ loadings))
+        return quadratic.at(self.mean).value - trace / 2
+
     def centred_on(self, mean: Params) -> Gaussian:
         """The normal with this covariance and another mean."""
         offset = mean.own - times(self.blocks.slope, mean.shared)

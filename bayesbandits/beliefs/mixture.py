@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
-from bayesbandits.beliefs.structure import Parametric
+from bayesbandits.beliefs.structure import HyperEvidence, Parametric
 from bayesbandits.numerics import pytree
 
 
@@ -20,11 +20,12 @@ class MixtureBelief(Parametric):
     stacked: ApproximateBelief  # the components on a leading axis, without their arms
     node_weights: Float[Array, " components"]
     gained: Float[Array, " components"]  # each one's log density of the rows since the nodes were placed
+    retired: HyperEvidence  # from arms whose positions have been reused
 
     @property
     def weights(self) -> Float[Array, " components"]:
         """The components' probabilities."""
-        return jax.nn.softmax(jnp.log(self.node_weights) + self.gained)
+        return jax.nn.softmax(self._log_weights)
 
     @property
     def leading(self) -> ApproximateBelief:
@@ -37,7 +38,7 @@ class MixtureBelief(Parametric):
 
     def drawn(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """The position of a component, drawn by its weight."""
-        return jax.random.categorical(key, jnp.log(self.node_weights) + self.gained)
+        return jax.random.categorical(key, self._log_weights)
 
     def each[T](self, function: Callable[[ApproximateBelief], T]) -> T:
         """`function` of every component, stacked."""
@@ -79,6 +80,11 @@ class MixtureBelief(Parametric):
     def successors(self, context: Context, arm: Array, pulls: float = 1.0) -> tuple[Self, Float[Array, " nodes"]]:
         following, chances = self.each(lambda component: component.successors(context, arm, pulls))
         return jax.vmap(lambda each: self.replace(stacked=each), 1)(following.replace(arms=None)), chances[0]
+
+    @property
+    def _log_weights(self) -> Float[Array, " components"]:
+        # Among many hyperparameters, one node would soon have all the weight, though most of its values were wrong.
+        return jnp.log(self.node_weights) + (0 if self.structure.has_many_hypers else self.gained)
 
     def _mixed(self, found: Moments) -> Moments:
         weights = self.weights[:, None]

@@ -8,9 +8,10 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayesbandits.beliefs.best import best_arms
 from bayesbandits.beliefs.gaussian import Params, Quadratic, Scalar
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
-from bayesbandits.beliefs.structure import Hyper, Parametric, Play, Structure, over_arms
+from bayesbandits.beliefs.structure import Hyper, HyperEvidence, Parametric, Play, Structure, over_arms
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.numerics import pytree
 
@@ -77,10 +78,11 @@ class Target[A: np.ndarray | np.int64 | Array](NamedTuple):
     rows: Rows  # a buffer of fixed length; the first `held` count
     held: Int[A, ""]
     folded: Quadratic  # the evidence of rows that are no longer at hand
+    retired: HyperEvidence  # what those rows say about the hyperparameters
     # The weights that the rows and that evidence had at the last move. The particles' own weights make up the rest.
     moved_weight: Float[A, " rows"]
     moved_share: Float[A, ""]
-    share: Float[A, ""]  # of `folded`, after forgetting
+    share: Float[A, ""]  # of that evidence, after forgetting
 
     @property
     def known(self) -> Rows[np.ndarray]:
@@ -113,9 +115,7 @@ class ParticleBelief(Parametric):
     def chances_of_best(self, context: Context, available: Bool[Array, " arms"], scale: float = 1.0) -> PerArm:
         rewards = self._rewards(context)
         rewards = rewards if scale == 1 else self._widened(rewards.T, context, scale).T
-        rewards = jnp.where(available[:, None], rewards, -jnp.inf)
-        top = rewards.max(0)
-        best = available[:, None] & ((rewards == top) | (rewards >= top - 1e-12 * jnp.abs(top)))
+        best = jax.vmap(best_arms, (1, None), 1)(rewards, available)
         return jnp.sum(best * (self.weights / jnp.maximum(best.sum(0), 1)), 1)
 
     def scores(self, context: Context) -> Scores:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,28 @@ Hyper = Float[Array, " hypers"]
 Indices = Float[Array, " indices"]
 # A value for each of some sites, by name.
 Values = dict[str, Array]
+# Up to this many hyperparameters, their marginal is explored by finite differences, at a cost quadratic in the number.
+FEW_HYPERS = 12
+
+
+class HyperEvidence(NamedTuple):
+    """A log likelihood of the hyperparameters h, as pull · h - precision · h² / 2."""
+
+    pull: Hyper
+    precision: Hyper
+
+    @classmethod
+    def none(cls, hypers: int) -> Self:
+        """That of no rows."""
+        return cls._make(np.zeros((2, hypers)))
+
+    def at(self, hyper: Hyper) -> Scalar:
+        """Its value."""
+        return jnp.sum(hyper * (self.pull - self.precision * hyper / 2))
+
+    def scaled(self, factor: Array | float) -> Self:
+        """That of the same rows at a share of their weight."""
+        return self._replace(pull=self.pull * factor, precision=self.precision * factor)
 
 
 class Form(enum.IntEnum):
@@ -144,6 +166,11 @@ class Structure:
     def is_near_normal(self) -> bool:
         """Whether this is a GLM or much like one, with a few spreads at most, so that a Gaussian is seldom far off."""
         return self.indices == 1 and self.normal_prior and self.monotone and not self.multimodal and self.hypers <= 3
+
+    @property
+    def has_many_hypers(self) -> bool:
+        """Whether there are too many hyperparameters to explore one by one."""
+        return self.hypers > FEW_HYPERS
 
     def design(self, hyper: Hyper, play: Play) -> Design:
         """The affine map from parameters to this play's indices."""

@@ -10,7 +10,7 @@ from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
 from bayesbandits.diagnostics.labelled import arm_coordinate
 from bayesbandits.diagnostics.reference import Reference, find_reference
-from bayesbandits.diagnostics.rewards import Contexts, RewardDraws, count_parameters, rewards_from_sites
+from bayesbandits.diagnostics.rewards import Contexts, RewardDraws, count_parameters, rewards_from_sites, shares_of_best
 from bayesbandits.diagnostics.verdict import Finding
 from bayesbandits.inference import agreement, smc
 from bayesbandits.inference.agreement import Summary
@@ -84,11 +84,10 @@ def _compared(model: Model, belief: Belief, reference: Reference, contexts: Cont
 
 def _summarised(draws: RewardDraws, weights: np.ndarray) -> tuple[Summary, np.ndarray]:
     """The summary of weighted draws, and their kurtosis."""
-    mean, best = np.tensordot(weights, draws, 1), draws == draws.max(-1, keepdims=True)
+    mean, chance = np.tensordot(weights, draws, 1), np.tensordot(weights, shares_of_best(draws), 1)
     with np.errstate(all="ignore"):
         sd = np.sqrt(np.tensordot(weights, (draws - mean) ** 2, 1))
         kurtosis = np.tensordot(weights, ((draws - mean) / sd) ** 4, 1)
-        chance = np.tensordot(weights, best / best.sum(-1, keepdims=True), 1)
     return Summary(mean, sd, chance.clip(0, 1)), np.fmax(kurtosis, 1)
 
 

@@ -57,7 +57,7 @@ def _diagnosed(model: BaseModel, belief: Belief, history: History, seed: int, sh
     too_few = Finding("skipped", f"This needs {fit.MIN_ROWS} rows, and there are {len(sample.arm)}.")
     has_contexts = len(rows.arm) > 0 or not model.schema.width
     contexts = rewards.contexts_or_recent(model, None, rows) if has_contexts else np.zeros((1, model.schema.width))
-    drawn, draws = rewards.values_and_rewards(model, belief, history, draw_key, contexts)
+    drawn, draws = rewards.values_and_rewards(model, belief, draw_key, contexts)
     if isinstance(model, Model):
         show("Comparing the belief with the true posterior")
         approximation, truer = check_approximation(model, belief, history, contexts, ratio_key)

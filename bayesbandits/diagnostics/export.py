@@ -227,12 +227,12 @@ class _Export:
         model = self._numpyro_model
         if self.method == "nuts":
             return self._nuts[0] | jax.vmap(model.derived)(self._nuts[0])
-        return rewards.posterior_draws(model, self.belief, self.history, self._key("posterior"), self.draws).values
+        return rewards.posterior_draws(model, self.belief, self._key("posterior"), self.draws).values
 
     @functools.cached_property
     def _nuts(self) -> tuple[Values, dict[str, np.ndarray]]:
         model = self._numpyro_model
-        guide = rewards.posterior_draws(model, self.belief, self.history, self._key("posterior"), rewards.DRAWS).values
+        guide = rewards.posterior_draws(model, self.belief, self._key("posterior"), rewards.DRAWS).values
         return nuts.run_nuts(
             model.given(self.belief), guide, self.window, self._key("nuts"), self.draws // self.chains, self.chains
         )

@@ -93,11 +93,9 @@ def pulls_over_time(model: BaseModel, history: History, points: int = 200) -> xr
     return pulls.assign_coords(round=pulls["round"] + history.count - len(rows.arm))
 
 
-def snapshot(
-    model: BaseModel, belief: Belief, history: History, contexts: rewards.Contexts, key: PRNGKeyArray
-) -> xr.Dataset:
+def snapshot(model: BaseModel, belief: Belief, contexts: rewards.Contexts, key: PRNGKeyArray) -> xr.Dataset:
     """The statistics of each site and each arm's expected reward, and each arm's probability of being best."""
-    values, draws = rewards.values_and_rewards(model, belief, history, key, contexts)
+    values, draws = rewards.values_and_rewards(model, belief, key, contexts)
     sites = rewards.sites_and_rewards(model, values, draws)
     sites = sites.rename({name: f"{name}_" for name in _RESERVED if name in sites})
     summary = xr.Dataset(
@@ -121,7 +119,7 @@ def _replay(
     history, key, snapshots = model.history(belief), make_key(seed), []
     for start, end in itertools.pairwise([0, *ends]):
         belief = history.learn(belief, rows.take(slice(start, end)))
-        snapshots.append(snapshot(model, belief, history, contexts, key))
+        snapshots.append(snapshot(model, belief, contexts, key))
     return xr.concat(snapshots, pulls["round"]).assign(pulls=pulls).assign_coords(round=earlier + ends)
 
 

@@ -159,7 +159,7 @@ def _latest(source: AgentLike | xr.Dataset, context: TableLike) -> xr.Dataset:
         return _path(source, context).isel(round=-1)
     model, history = source.model, source.history
     contexts = rewards.contexts_or_recent(model, context, outcomes.counted_rows(history.rows))
-    return snapshot(model, source.belief, history, contexts, make_key(0))
+    return snapshot(model, source.belief, contexts, make_key(0))
 
 
 def _leading(merit: xr.DataArray, most: int) -> np.ndarray:

@@ -46,7 +46,7 @@ def find_reference(model: Model, belief: Belief, history: History, key: PRNGKeyA
     """
     structure, rows = model.density.structure, outcomes.weighted_rows(model, history.rows)
     size, count, known = count_parameters(model), affordable_draws(model), outcomes.counted_rows(history.rows)
-    values, log_density = posterior_draws(model, belief, history, key, count * _BATCHES)
+    values, log_density = posterior_draws(model, belief, key, count * _BATCHES)
     values, k = outcomes.latent_only(model, values), np.nan
     proposed = values
     if (
@@ -69,7 +69,7 @@ def find_reference(model: Model, belief: Belief, history: History, key: PRNGKeyA
         seed = int(jax.random.bits(key, dtype=np.uint32))
         fresh = method.learn(method.started(structure.unconstrained(), belief.arms, known, seed=seed), known)
         count = fresh.values_per_arm
-        return Reference(method.draws(fresh, key, count, None).values, _even(count), count / 2, "fresh particles"), k
+        return Reference(method.draws(fresh, key, count).values, _even(count), count / 2, "fresh particles"), k
     if size > nuts.MAX_PARAMETERS:
         return None, k
     draws = min(count, _NUTS_DRAWS[size > 500])

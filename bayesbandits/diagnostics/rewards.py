@@ -17,7 +17,6 @@ from bayesbandits.data import TableLike
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.diagnostics.labelled import arm_coordinate, site_dataset
 from bayesbandits.diagnostics.outcomes import StaticModel, latent_only, spread_positions
-from bayesbandits.inference.history import History
 from bayesbandits.inference.protocol import Draws
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
@@ -77,9 +76,9 @@ def drawn[T](draw: Callable[[PRNGKeyArray, int], T], model: BaseModel, key: PRNG
     return cast(T, whole)
 
 
-def posterior_draws(model: Model, belief: Belief, history: History, key: PRNGKeyArray, count: int) -> Draws:
+def posterior_draws(model: Model, belief: Belief, key: PRNGKeyArray, count: int) -> Draws:
     """Any number of draws of the sites."""
-    return drawn(lambda key, size: model.posterior_draws(belief, key, size, history), model, key, count)
+    return drawn(lambda key, size: model.posterior_draws(belief, key, size), model, key, count)
 
 
 def rewards_from_sites(model: Model, values: Values, contexts: Contexts) -> RewardDraws:
@@ -94,13 +93,13 @@ def rewards_from_belief(model: BaseModel, belief: Belief, key: PRNGKeyArray, n: 
 
 
 def values_and_rewards(
-    model: BaseModel, belief: Belief, history: History, key: PRNGKeyArray, contexts: Contexts
+    model: BaseModel, belief: Belief, key: PRNGKeyArray, contexts: Contexts
 ) -> tuple[Values, RewardDraws]:
     """One batch of posterior draws: of the sites, if the model has any, and of the expected rewards."""
     count = affordable_draws(model)
     if not isinstance(model, Model):
         return {}, rewards_from_belief(model, belief, key, count, contexts)
-    values = model.posterior_draws(belief, key, count, history).values
+    values = model.posterior_draws(belief, key, count).values
     return values, rewards_from_sites(model, values, contexts)
 
 
@@ -110,10 +109,15 @@ def sites_and_rewards(model: BaseModel, values: Values, draws: RewardDraws) -> x
     return sites.assign(expected_reward=xr.DataArray(draws.mean(1), {"arm": arm_coordinate(model)}, ("draw", "arm")))
 
 
-def chance_of_best(draws: RewardDraws) -> Float[np.ndarray, " live_arms"]:
-    """The probability that each arm has the highest expected reward, averaged over the contexts; ties are shared."""
+def shares_of_best(draws: RewardDraws) -> RewardDraws:
+    """One for the best arm in each draw and context, and zero for the others; ties are shared."""
     best = draws == draws.max(-1, keepdims=True)
-    return np.mean(best / np.maximum(best.sum(-1, keepdims=True), 1), axis=(0, 1))
+    return best / np.maximum(best.sum(-1, keepdims=True), 1)
+
+
+def chance_of_best(draws: RewardDraws) -> Float[np.ndarray, " live_arms"]:
+    """The probability that each arm has the highest expected reward, averaged over the contexts."""
+    return shares_of_best(draws).mean((0, 1))
 
 
 def pulled_arms(model: BaseModel, rows: Rows) -> Int[np.ndarray, " rows"]:

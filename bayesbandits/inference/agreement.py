@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from bayesbandits.beliefs.best import share_of_best
 from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.numerics import in_float64, make_key, threefry_key
@@ -67,9 +68,7 @@ def can_replace(gaussian: Belief, particles: ParticleBelief, contexts: np.ndarra
 @jax.jit
 def _summary(belief: Belief, context: Array, available: Bool[Array, " arms"]) -> tuple[Array, Array, Array]:
     def shares(key: Array) -> Array:
-        rewards = jnp.where(available, belief.draw(key, context), -jnp.inf)
-        best = rewards == rewards.max()
-        return best / jnp.maximum(best.sum(), 1)
+        return jnp.nan_to_num(share_of_best(belief.draw(key, context), available))
 
     chance = belief.chances_of_best(context, available)
     if chance is None:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
 from bayesbandits.beliefs.gaussian import Quadratic
+from bayesbandits.beliefs.mixture import MixtureBelief
 from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Parametric, Structure
@@ -220,8 +221,7 @@ class AutomaticHistory(EvidenceHistory):
     def _chosen(self, belief: Belief) -> Belief:
         """The belief that decides from here on: this one, or the other kind for the same rows."""
         if not isinstance(belief, ParticleBelief):
-            twin = self.copy()
-            particles = belief if self._trusted else twin._as_particles(belief, self.rows)
+            particles = belief if self._trusted else self.copy()._as_particles(belief, self.rows)
             if isinstance(particles, ParticleBelief) and not self._can_replace(belief, particles):
                 self._note_refit(particles)
                 return particles
@@ -272,7 +272,8 @@ class AutomaticHistory(EvidenceHistory):
         """Particles that have learned the folded rows alone, and can learn rows with these columns."""
         # They would run off along any direction in which the evidence curves upward.
         model, folded = cast(Parametric, like).structure.unconstrained(), cast(Quadratic, self.folded).concave()
-        return _PARTICLES.started(model, like.arms, rows, folded, self.count)
+        retired = on_host(like.retired) if isinstance(like, MixtureBelief) else None
+        return _PARTICLES.started(model, like.arms, rows, folded, retired, self.count)
 
 
 def _gaussian_method(structure: Structure) -> Variational | Mixture:
@@ -282,12 +283,14 @@ def _gaussian_method(structure: Structure) -> Variational | Mixture:
 def _work(structure: Structure, rows: Rows) -> int:
     """What moving particles by these rows costs: parameters, times distinct rows, times the cost of each."""
     model = structure.unconstrained()
-    return model.size * min(coreset.count_distinct(rows, model.is_normal), KEPT_ROWS) * model.row_cost
+    return model.size * min(len(coreset.distinct(rows, model.is_normal).arm), KEPT_ROWS) * model.row_cost
 
 
 def _fitted_gaussian(belief: ParticleBelief) -> Belief:
     """The Gaussian for all that the particles have learned."""
     target, prior = belief.target, gaussian_prior(belief)
+    if isinstance(prior, MixtureBelief):
+        prior = prior.replace(retired=target.retired.scaled(float(target.share)))
     return checked(prior.inference.refit(prior, padded(target.known), on_host(target.folded * float(target.share))))
 
 

@@ -43,10 +43,10 @@ def paired(rows: Rows) -> Rows[np.ndarray]:
     return Rows.joined([rows.take(~is_many[place]), *pairs])
 
 
-def count_distinct(rows: Rows, is_normal: bool) -> int:
-    """How many rows are left after `merged` and, for a normal outcome, `paired`."""
+def distinct(rows: Rows, is_normal: bool) -> Rows[np.ndarray]:
+    """The fewest rows with exactly the likelihood of these: `merged` and, for a normal outcome, `paired`."""
     rows = merged(rows)[0]
-    return len((paired(rows) if is_normal else rows).arm)
+    return paired(rows) if is_normal else rows
 
 
 def condensed(rows: Rows, size: int, terms: Terms, rng: np.random.Generator) -> Rows[np.ndarray]:

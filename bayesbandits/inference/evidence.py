@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 import jax
 import numpy as np
@@ -60,6 +60,10 @@ class Summing[B: Parametric, E: Evidence](Inference[B]):
         """The belief, ready to summarise rows that it is about to learn."""
         return belief
 
+    def crediting_hypers(self, before: B, rows: Rows, folded: E, after: B, folded_after: E) -> B:
+        """The belief `after` some arms were reset, with what their rows and folded evidence said of hyperparameters."""
+        return after
+
     def fit_in_passes(self, belief: B, summarise_all: Callable[[B], E], start: B) -> B:
         """The belief after a whole log, where `summarise_all(b)` sums `summarise(b, rows)` over the log.
 
@@ -84,7 +88,7 @@ class Summing[B: Parametric, E: Evidence](Inference[B]):
     def moved_to(self, belief: B, prior: B) -> B:
         return self.refit(prior, None, self.carried_to(belief, self.evidence(belief), prior))
 
-    def draws(self, belief: B, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
+    def draws(self, belief: B, key: PRNGKeyArray, count: int) -> Draws:
         values, log_density = _sampled(belief, key, count)
         return Draws(values, None if belief.structure.hypers else log_density)
 
@@ -154,16 +158,21 @@ class EvidenceHistory(History):
         if not (belief.structure.own or belief.arms.features.size):  # type: ignore[attr-defined]
             # The model reads only an arm's value, which each row records, so the rows stay valid.
             return checked(self.inference.reset_arms(belief, which))
-        evidence = self.summed(belief, self.rows.take(which[self.rows.arm]), self.folded)
-        folded = on_host(self.inference.without_arms(belief, evidence, which))
-        belief = super().reset_arms(belief, which)
+        theirs = self.rows.take(which[self.rows.arm])
+        folded = on_host(self.inference.without_arms(belief, self.summed(belief, theirs, self.folded), which))
+        after = super().reset_arms(belief, which)
+        belief = self.inference.crediting_hypers(belief, padded(theirs), self._folded, after, folded)
         self._folded, self._reference = folded, on_host(belief)
         return belief
 
     @in_float64
     def moved_to(self, belief: Belief, prior: Belief) -> Belief:
-        moved = super().moved_to(belief, prior)
-        self._folded, self._reference = on_host((self.inference.carried_to(belief, self.folded, prior), moved))
+        folded = self.inference.carried_to(belief, self.folded, prior)
+        if cast(Parametric, prior).structure.hypers == cast(Parametric, belief).structure.hypers:
+            moved = super().moved_to(belief, prior)
+        else:
+            moved = checked(self.inference.refit(prior, padded(self.rows), folded))
+        self._folded, self._reference = on_host((folded, moved))
         return moved
 
     def _fold_all_but_window(self, belief: Belief) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Params, Quadratic, Scalar
-from bayesbandits.beliefs.structure import Hyper, Indices, Play, Structure
+from bayesbandits.beliefs.structure import Hyper, HyperEvidence, Indices, Play, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import hyper as hyperparameters
 from bayesbandits.inference.history import checked
@@ -163,18 +163,24 @@ class Laplace(NormalInference[ApproximateBelief]):
         (hyper, start), zero = structure.start(), jnp.zeros(())
         _, border, own = Quadratic.zero(start).precision
         gaussian = Gaussian(start.shared, jnp.zeros((start.shared.size,) * 2), Block(start.own, border, own))
-        belief = ApproximateBelief(
-            arms, self, structure, gaussian, hyper, zero, jnp.eye(hyper.size), start, start, zero
-        )
+        root = jnp.eye(hyper.size, 0 if structure.has_many_hypers else hyper.size)
+        belief = ApproximateBelief(arms, self, structure, gaussian, hyper, zero, root, start, start, zero)
         belief = self._fitted(belief, None, Quadratic.zero(start), move_hypers=True)
         shared, own = belief.gaussian.variance
         return belief.replace(prior_variance=Params(shared, own.mean(0, keepdims=True)))
 
 
-def fitter(belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, centred: bool) -> Fitter:
+def fitter(
+    belief: ApproximateBelief,
+    rows: Rows | None,
+    folded: Quadratic,
+    centred: bool,
+    retired: HyperEvidence | None = None,
+) -> Fitter:
     """The function that fits the parameters at given hyperparameters, starting from an earlier fit.
 
-    With `centred`, the folded evidence is about the parameters times their `Structure.scales`.
+    With `centred`, the folded evidence is about the parameters times their `Structure.scales`. `retired` counts
+    toward the hyperparameters' marginal.
     """
     structure = belief.structure
     likelihood = None if rows is None else expansion(structure, belief.arms, rows)
@@ -196,9 +202,8 @@ def fitter(belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, cent
             total = total if likelihood is None else total.plus(likelihood(hyper, point, term))
             gaussian, step, log_det = total.normalised()
             gain = total.gradient.dot(step)
-            return Probe(
-                total.value, step, gain, Fit(gaussian, log_det, total.value + gain / 2 + log_det, total.weight)
-            )
+            log_marginal = total.value + gain / 2 + log_det + (0 if retired is None else retired.at(hyper))
+            return Probe(total.value, step, gain, Fit(gaussian, log_det, log_marginal, total.weight))
 
         if likelihood is None and structure.normal_prior:
             return probe(start, earlier).extra
@@ -232,15 +237,21 @@ def current_fit(belief: ApproximateBelief) -> Fit:
 
 
 def at_mode(
-    belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool, centred: bool = False
+    belief: ApproximateBelief,
+    rows: Rows | None,
+    folded: Quadratic,
+    move_hypers: bool,
+    centred: bool = False,
+    retired: HyperEvidence | None = None,
 ) -> ApproximateBelief:
     """The belief at the posterior's mode, given the prior, the rows and the folded evidence."""
-    fit, frozen = fitter(belief, rows, folded, centred), frozen_by(belief, folded, centred)
+    fit, frozen = fitter(belief, rows, folded, centred, retired), frozen_by(belief, folded, centred)
+    stays = frozen | belief.structure.has_many_hypers
 
     def search(start: tuple[Hyper, Array, Params]) -> tuple[Hyper, Array, Fit]:
         hyper, root, point = start
         first = current_fit(belief.centred_on(point))
-        if belief.structure.hypers and move_hypers:
+        if belief.hyper_root.size and move_hypers:
             return hyperparameters.optimise(fit, hyper, root, first, frozen)
         return hyper, root, fit(hyper, first)
 
@@ -250,8 +261,8 @@ def at_mode(
         nudge = belief.gaussian.sample(make_key(0), 0.1)[0].plus(belief.gaussian.mean, -1)
         hyper, centre = belief.structure.start()
         afresh = (
-            jnp.where(frozen, belief.hyper, hyper),
-            jnp.where(frozen, belief.hyper_root, jnp.eye(hyper.size)),
+            jnp.where(stays, belief.hyper, hyper),
+            jnp.where(stays, belief.hyper_root, jnp.eye(hyper.size, belief.hyper_root.shape[1])),
             centre,
         )
         hypers, roots, points = jax.tree.map(lambda *both: jnp.stack(both), here, afresh)

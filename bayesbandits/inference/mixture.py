@@ -12,24 +12,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Params, Quadratic, Scalar
 from bayesbandits.beliefs.mixture import MixtureBelief
-from bayesbandits.beliefs.structure import Hyper, Structure
+from bayesbandits.beliefs.structure import Hyper, HyperEvidence, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import hyper as hyperparameters
-from bayesbandits.inference import laplace
+from bayesbandits.inference import hyper_slopes, laplace
 from bayesbandits.inference.evidence import Summing
 from bayesbandits.inference.protocol import Density
 from bayesbandits.inference.variational import Variational, in_passes
 from bayesbandits.linalg import times
-from bayesbandits.numerics import compiled_method, normal_quadrature, padded_size
+from bayesbandits.numerics import compiled_method, normal_quadrature, padded_size, stratified_noise
 
 _ONE = Variational()
 # A belief with more numbers than this has a single component, since memory is then what limits it.
 _MOST_NUMBERS = 2**20
+# The least and the most nodes for many hyperparameters.
+_SCATTERED = (16, 128)
+_FEW_ROWS = 128
 # The share of the hyperparameters' sd that `sample` draws smoothly, so that they do not come in a few values.
 _SMOOTHING = 0.45
 
@@ -47,7 +50,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
     def started(self, arms: ArmTable, structure: Structure) -> MixtureBelief:
         """The prior belief."""
         central = laplace.Laplace().started(arms, structure).replace(inference=_ONE)
-        return self._around(central, None, Quadratic.zero(central.gaussian.mean))
+        return self._around(central, None, Quadratic.zero(central.gaussian.mean), HyperEvidence.none(structure.hypers))
 
     def update(self, belief: MixtureBelief, row: Rows) -> MixtureBelief:
         stacked, log_density = belief.each(lambda component: _ONE.updated(component, row))
@@ -59,26 +62,43 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
 
     def drifted(self, belief: MixtureBelief) -> Bool[Array, ""]:
         # The second term is large once the hyperparameters have moved about an sd.
-        weights = belief.weights
+        weights = jax.nn.softmax(jnp.log(belief.node_weights) + belief.gained)
         return (weights @ belief.each(_ONE.drifted) > 0.5) | (jnp.sum(weights**2 / belief.node_weights) > 2.5)
 
     @compiled_method
     def refit(self, belief: MixtureBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:  # type: ignore[override]
         if rows is None:
             return _in_turn(belief, lambda each: _ONE.refit(each, None, _uncentred(each, folded)))
-        return self._around(laplace.at_mode(belief.leading, rows, folded, True, centred=True), rows, folded)
+        central = laplace.at_mode(belief.leading, rows, folded, True, centred=True, retired=belief.retired)
+        return self._around(central, rows, folded, belief.retired, belief.stacked.hyper)
 
     @compiled_method
     def forget(self, belief: MixtureBelief, factor: Array | float) -> MixtureBelief:
-        return _in_turn(belief, lambda each: _ONE.forget(each, factor)).replace(gained=belief.gained * factor)
+        faded = belief.replace(gained=belief.gained * factor, retired=belief.retired.scaled(factor))
+        return _in_turn(faded, lambda each: _ONE.forget(each, factor))
 
     @compiled_method
     def reset_arms(self, belief: MixtureBelief, which: Bool[np.ndarray, " arms"]) -> MixtureBelief:
         return _in_turn(belief, lambda each: _ONE.reset_arms(each, which))
 
     @compiled_method
+    def crediting_hypers(
+        self, before: MixtureBelief, rows: Rows, folded: Quadratic, after: MixtureBelief, folded_after: Quadratic
+    ) -> MixtureBelief:
+        def lost(at: Array) -> Hyper:
+            return hyper_slopes.slope(before.component(at), rows, folded) - hyper_slopes.slope(
+                after.component(at), None, folded_after
+            )
+
+        slopes = jax.lax.map(lost, jnp.arange(len(before.gained)))
+        return after.replace(
+            retired=hyper_slopes.with_more(before.retired, before.stacked.hyper, before.weights, slopes)
+        )
+
+    @compiled_method
     def moved_to(self, belief: MixtureBelief, prior: MixtureBelief) -> MixtureBelief:
         moved = _in_turn(belief, lambda each: _ONE.moved_to(each, prior.leading))
+        prior = prior.replace(retired=belief.retired)
         moved = prior.replace(stacked=moved.stacked, node_weights=moved.node_weights, gained=moved.gained)
         if len(prior.gained) == len(moved.gained):
             return moved
@@ -113,7 +133,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         at, weights, nodes = belief.drawn(which), belief.weights, jnp.asarray(belief.stacked.hyper)
         mean, noise = weights @ nodes, jax.random.normal(smooth, (max(nodes.shape),))
         if len(nodes) == 1:
-            hyper = mean + times(belief.stacked.hyper_root[0], noise)
+            hyper = mean + times(root := belief.stacked.hyper_root[0], noise[: root.shape[1]])
         else:
             smoothing = (jnp.sqrt(weights) * noise[: len(nodes)]) @ (nodes - mean)
             hyper = mean + (1 - _SMOOTHING**2) ** 0.5 * (nodes[at] - mean) + _SMOOTHING * smoothing
@@ -122,31 +142,47 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         )
         return *belief.structure.with_hyper(nodes[at], params, hyper), log_density
 
-    def _around(self, central: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:
-        """The mixture whose nodes lie around a Laplace belief at the hyperparameters' mode."""
+    def _around(
+        self,
+        central: ApproximateBelief,
+        rows: Rows | None,
+        folded: Quadratic,
+        retired: HyperEvidence,
+        earlier: Float[Array, "nodes hypers"] | None = None,
+    ) -> MixtureBelief:
+        """The mixture around a Laplace belief, which for a few hyperparameters is at their mode."""
         numbers = sum(part.size for part in jax.tree.leaves(central.gaussian))
-        nodes, weights = _nodes(central.hyper.size if numbers <= _MOST_NUMBERS else 0)
-        fit, first, hypers = (
-            laplace.fitter(central, rows, folded, True),
-            laplace.current_fit(central),
-            central.hyper[None],
-        )
-        if len(nodes) > 1:
-            hypers = hyperparameters.quantiles(
-                fit, central.hyper, central.hyper_root, first, scipy.stats.norm.cdf(nodes)
-            )
-            hypers = jnp.where(laplace.frozen_by(central, folded, True), central.hyper, hypers)
+        fit, first = laplace.fitter(central, rows, folded, True, retired), laplace.current_fit(central)
 
         def component(hyper: Hyper) -> ApproximateBelief:
             found = fit(hyper, first)
             belief = central.replace(hyper=hyper, gaussian=found.gaussian, fitted=found.gaussian.mean)
             # Far in a tail the fit may fail.
             belief = jax.tree.map(functools.partial(jnp.where, jnp.isfinite(found.log_marginal)), belief, central)
-            return _ONE.refined(belief, rows, _uncentred(belief, folded)).replace(arms=None)
+            return _ONE.refined(belief, rows, _uncentred(belief, folded))
 
-        stacked = jax.lax.map(component, hypers)
+        def slope(hyper: Hyper) -> Hyper:
+            return hyper_slopes.slope(component(hyper), rows, folded) + jax.grad(retired.at)(hyper)
+
+        hypers, weights = central.hyper[None], np.ones(1)
+        earlier, frozen = hypers if earlier is None else earlier, laplace.frozen_by(central, folded, True)
+        if central.structure.has_many_hypers:
+            standard = _scattered_nodes(central.hyper.size, central.gaussian.shared.size, numbers)
+            # Few rows leave the marginal far from normal, and make each fit cheap.
+            is_short = rows is not None and len(standard) > 1 and jnp.count_nonzero(rows.weight) <= _FEW_ROWS
+            fewest = stratified_noise(_SCATTERED[0], central.hyper.size)
+            noise = jnp.where(is_short, standard, np.resize(fewest, (max(len(standard), len(fewest)), fewest.shape[1])))
+            mean, sd = hyper_slopes.fitted(slope, earlier, noise, jnp.where(is_short, len(noise), len(fewest)), frozen)
+            hypers = mean + sd * standard
+            weights = np.full(len(hypers), 1 / len(hypers))
+        elif numbers <= _MOST_NUMBERS:
+            standard, weights = _nodes(central.hyper.size)
+            levels = scipy.stats.norm.cdf(standard)
+            hypers = hyperparameters.quantiles(fit, central.hyper, central.hyper_root, first, levels)
+            hypers = jnp.where(frozen, central.hyper, hypers)
+        stacked = jax.lax.map(lambda hyper: component(hyper).replace(arms=None), hypers)
         return MixtureBelief(
-            central.arms, self, central.structure, stacked, jnp.asarray(weights), jnp.zeros(len(nodes))
+            central.arms, self, central.structure, stacked, jnp.asarray(weights), jnp.zeros(len(weights)), retired
         )
 
 
@@ -162,6 +198,17 @@ def _centred(component: ApproximateBelief, evidence: Quadratic) -> Quadratic:
 
 def _uncentred(component: ApproximateBelief, evidence: Quadratic) -> Quadratic:
     return evidence.of_scaled(component.structure.scales(component.hyper))
+
+
+def _scattered_nodes(dimensions: int, shared: int, numbers: int) -> np.ndarray:
+    """Equally weighted points for many hyperparameters.
+
+    A few serve where an arm depends on its own group's spread. A sum over many shared effects, each with its own
+    scale, takes more.
+    """
+    if numbers > _MOST_NUMBERS:
+        return np.zeros((1, dimensions))
+    return stratified_noise(int(np.clip(2 * min(shared, _MOST_NUMBERS // numbers), *_SCATTERED)), dimensions)
 
 
 def _nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
 from bayesbandits.beliefs.gaussian import Quadratic
 from bayesbandits.beliefs.particles import ParticleBelief, PerParticle, Unconstrained
+from bayesbandits.beliefs.structure import HyperEvidence
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import coreset, smc
 
@@ -29,7 +30,8 @@ class _Terms(NamedTuple):
     rows: Rows
     held: ArrayLike
     folded: Quadratic
-    share: ArrayLike  # of `folded`
+    retired: HyperEvidence
+    share: ArrayLike  # of those two
     factors: ArrayLike
     in_other_form: ArrayLike  # whether the points are
 
@@ -56,7 +58,8 @@ def carried(
 
     def terms(blend: np.ndarray, in_other_form: bool = False) -> _Terms:
         held = np.flatnonzero(blend[:-2]).max(initial=-1) + 1
-        return _Terms(buffer._replace(weight=blend[:-2]), held, folded, blend[-2], blend[-1], np.bool(in_other_form))
+        rows = buffer._replace(weight=blend[:-2])
+        return _Terms(rows, held, folded, target.retired, blend[-2], blend[-1], np.bool(in_other_form))
 
     def form(is_other: bool) -> smc.Form:
         at = functools.lru_cache(1)(
@@ -92,11 +95,11 @@ def carried(
 
 def log_likelihood_sum(belief: ParticleBelief) -> ArrayLike:
     """Each particle's log likelihood of all that the belief has learned."""
-    rows, held, folded, _, _, share = belief.target
+    rows, held, folded, retired, _, _, share = belief.target
     if not (held or folded.weight > 0):
         return np.zeros(belief.points.shape[1])
     return _log_density(
-        belief.model, belief.arms, belief.points, _Terms(rows, held, folded, share, np.zeros(()), np.False_)
+        belief.model, belief.arms, belief.points, _Terms(rows, held, folded, retired, share, np.zeros(()), np.False_)
     )[1]
 
 
@@ -123,7 +126,7 @@ def _before_rows(model: Unconstrained, terms: _Terms, points: Array) -> tuple[Ar
 
     def folded(point: Array) -> Array:
         hyper, params = model.split(point)
-        return terms.folded.at(params.times(model.structure.scales(hyper))).value
+        return terms.folded.at(params.times(model.structure.scales(hyper))).value + terms.retired.at(hyper)
 
     def from_other_form(points: Array) -> tuple[Array, PerParticle]:
         return _over_points(model, model.from_other_form, points)

@@ -1,6 +1,7 @@
 """What the methods with a normal belief share: their evidence is a quadratic."""
 
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +40,11 @@ class NormalInference[B: NormalBelief](Summing[B, Quadratic]):
         return prior.plus(evidence).maximised_over(mask).plus(prior.maximised_over(mask), -1)
 
     def carried_to(self, belief: B, evidence: Quadratic, prior: B) -> Quadratic:
-        if (prior.structure.own, prior.structure.hypers) != (belief.structure.own, belief.structure.hypers):
+        place = {name: index for index, name in enumerate(prior.structure.shared_names)}
+        if prior.structure.own != belief.structure.own or not place.keys() >= set(belief.structure.shared_names):
             raise ValueError(
                 "the model's parameters change in kind with its arms; build a new agent and replay the log"
             )
-        place = {name: index for index, name in enumerate(prior.structure.shared_names)}
         at, arms = np.array([place[name] for name in belief.structure.shared_names], int), slice(belief.n_arms)
 
         def inside(new: Params, old: Params) -> Params:
@@ -59,7 +60,8 @@ class NormalInference[B: NormalBelief](Summing[B, Quadratic]):
         return Quadratic(centre, evidence.value, gradient, precision, evidence.weight)
 
     def reuses_positions(self, prior: B, wider: B) -> bool:
-        if wider.structure.shared_names != prior.structure.shared_names or wider.structure.own != prior.structure.own:
+        layout = operator.attrgetter("structure.shared_names", "structure.own", "structure.hypers")
+        if layout(wider) != layout(prior):
             return False
         first = prior.gaussian._replace(blocks=Block._make(part[0] for part in prior.gaussian.blocks))
         return jax.tree.all(jax.tree.map(functools.partial(np.allclose, rtol=1e-2), wider.gaussian, first))

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 from bayesbandits.beliefs.gaussian import Quadratic
 from bayesbandits.beliefs.particles import ParticleBelief, PerParticle, Target, Unconstrained
 from bayesbandits.beliefs.protocol import Belief
-from bayesbandits.beliefs.structure import Values
+from bayesbandits.beliefs.structure import HyperEvidence, Values
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import coreset, moves, smc
 from bayesbandits.inference.history import History, checked
@@ -51,14 +51,21 @@ class Particles(Inference[ParticleBelief]):
             raise ValueError(INVALID_PRIOR) from None
 
     def started(
-        self, model: Unconstrained, arms: ArmTable, like: Rows, folded: Quadratic | None = None, seed: int = 0
+        self,
+        model: Unconstrained,
+        arms: ArmTable,
+        like: Rows,
+        folded: Quadratic | None = None,
+        retired: HyperEvidence | None = None,
+        seed: int = 0,
     ) -> ParticleBelief:
         """Fresh particles from the prior and any evidence, for rows that have the columns of `like`."""
         points, is_valid = map(np.asarray, moves.prior_points(model, make_key(seed), PARTICLES))
         if folded is None:
             folded = jax.tree.map(lambda leaf: np.zeros(leaf.shape), _no_evidence.eval_shape(model))
         none, even = like.take(slice(0)), np.full(PARTICLES, 1 / PARTICLES)
-        target = Target(none.padded(BUFFER), np.int64(0), folded, np.zeros(BUFFER), np.zeros(()), np.ones(()))
+        retired = retired or HyperEvidence.none(model.structure.hypers)
+        target = Target(none.padded(BUFFER), np.int64(0), folded, retired, np.zeros(BUFFER), np.zeros(()), np.ones(()))
         belief = ParticleBelief(arms, self, model.structure, points, None, even, None, target, np.int64(seed))  # type: ignore[arg-type]
         if model.has_factors or folded.weight > 0 or not is_valid:
             rng = np.random.default_rng(seed)
@@ -115,8 +122,8 @@ class Particles(Inference[ParticleBelief]):
             1 if is_short else max(int(np.ceil(np.log2(total / max(known.weight.sum(), total * 8 / len(order))))), 1)
         )
         for left in reversed(range(blocks)):
-            wanted = coreset.merged(known, rows.take(order[: len(order) >> left]))[0]
-            wanted = coreset.paired(wanted) if belief.model.is_normal else wanted
+            wanted = Rows.joined([known, rows.take(order[: len(order) >> left])])
+            wanted = coreset.distinct(wanted, belief.model.is_normal)
             wanted = coreset.condensed(wanted, KEPT_ROWS, functools.partial(moves.row_terms, belief), rng)
             points, moved = moves.carried(belief, moved, wanted, rng, settle=not left and len(order) > 1), wanted
             belief = belief.replace(points=points, target=target._replace(moved_share=target.share))
@@ -127,7 +134,7 @@ class Particles(Inference[ParticleBelief]):
             return belief.replace(arms=prior.arms)
         return self.learn(prior.replace(count=belief.count), belief.target.known)
 
-    def draws(self, belief: ParticleBelief, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
+    def draws(self, belief: ParticleBelief, key: PRNGKeyArray, count: int) -> Draws:
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         chosen = rng.permutation(smc.resampled(np.asarray(belief.weights), count, rng))
         return Draws(_sites(belief.model, np.asarray(belief.points)[:, chosen]))

@@ -104,7 +104,7 @@ class Inference[B: Belief, Source = Density](abc.ABC):
         """The belief with the weight of all that it has learned multiplied by `factor`. Traced."""
 
     @abc.abstractmethod
-    def draws(self, belief: B, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
+    def draws(self, belief: B, key: PRNGKeyArray, count: int) -> Draws:
         """Draws of the latent sites, for ArviZ and the checks."""
 
     @in_float64

@@ -10,8 +10,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import scipy
 from jaxtyping import Array
 
 from bayesbandits.beliefs.approximate import ApproximateBelief
@@ -24,7 +22,7 @@ from bayesbandits.inference.history import checked
 from bayesbandits.inference.laplace import Expanded, Laplace, at_mode
 from bayesbandits.inference.likelihood import Term, derivatives, expansion
 from bayesbandits.linalg import root_and_inverse, times
-from bayesbandits.numerics import compiled_method, normal_quadrature
+from bayesbandits.numerics import compiled_method, normal_quadrature, stratified_noise
 
 _NODES = 8
 # A few rare events cut the posterior off on one side. A normal with the index's variance reaches past that edge, and
@@ -66,7 +64,7 @@ class Variational(Laplace):
             ), None
 
         zero = Quadratic.zero(jax.tree.map(jnp.zeros_like, gaussian.mean))
-        return jax.lax.scan(add, zero, jnp.asarray(_stratified_noise(gaussian.mean.flat().size)))[0]
+        return jax.lax.scan(add, zero, jnp.asarray(stratified_noise(_PRIOR_DRAWS, gaussian.mean.flat().size)))[0]
 
     def fit_in_passes(
         self,
@@ -204,13 +202,3 @@ def _averaged_along(expanded: Expanded, mean: Indices, sd: Array) -> tuple[Scala
     is_cut = (curvatures.min() >= 0) & (curvature * sd[0] > 1e-12 * jnp.abs(slope))
     factor = jnp.where(is_cut, jnp.clip(excess**_TRUNCATION, 1, _MOST_TRUNCATION), 1)
     return value, slope[None], (factor * curvature)[None, None]
-
-
-@functools.cache
-def _stratified_noise(size: int) -> np.ndarray:
-    """Fixed draws of standard normal noise in opposite pairs, where each entry has exactly unit variance."""
-    half = _PRIOR_DRAWS // 2
-    levels = scipy.stats.norm.ppf(0.5 + (np.arange(half) + 0.5) / _PRIOR_DRAWS)
-    rng = np.random.RandomState(0)
-    noise = levels[rng.rand(half, size).argsort(0)] * rng.choice([-1, 1], (half, size)) / np.sqrt(np.mean(levels**2))
-    return np.vstack([noise, -noise])

@@ -20,7 +20,7 @@ from bayesbandits.data.arms import Arms, ArmsLike
 from bayesbandits.data.outcomes import checked_names
 from bayesbandits.data.records import ArmTable, Label, Rows
 from bayesbandits.inference.automatic import gaussian_prior
-from bayesbandits.inference.history import History, chunks
+from bayesbandits.inference.history import chunks
 from bayesbandits.inference.protocol import Density, Draws, Inference
 from bayesbandits.models.analysis.fingerprint import fingerprint
 from bayesbandits.models.analysis.joint import Joint
@@ -238,9 +238,9 @@ class Model(BaseModel):
         return _prior_draws(self._traced, threefry_key(key), count)
 
     @in_float64
-    def posterior_draws(self, belief: Belief, key: PRNGKeyArray, count: int, history: History | None = None) -> Draws:
+    def posterior_draws(self, belief: Belief, key: PRNGKeyArray, count: int) -> Draws:
         """Draws of every site from a belief."""
-        draws = belief.inference.draws(belief, threefry_key(key), count, history)
+        draws = belief.inference.draws(belief, threefry_key(key), count)
         return draws._replace(values=draws.values | _derived(self._traced, draws.values))
 
     def check_contexts(self, contexts: np.ndarray, available: np.ndarray) -> None:

@@ -5,9 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from bayesbandits.beliefs.best import share_of_best
 from bayesbandits.beliefs.protocol import PerArm
 from bayesbandits.data.checks import real_number
-from bayesbandits.planners.protocol import Planner, Situation, check_setting, share_of_best
+from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from bayesbandits.beliefs.best import best_arms
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
-from bayesbandits.planners.protocol import best_arms
 
 TINY = 1e-150  # its square does not underflow
 

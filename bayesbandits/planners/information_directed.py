@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.best import best_arms
 from bayesbandits.beliefs.protocol import Belief, PerArm, Scores, standard_normal
 from bayesbandits.data.checks import whole_number
 from bayesbandits.numerics import make_key
 from bayesbandits.planners.gaps import TINY, alike, first
-from bayesbandits.planners.protocol import Planner, Situation, best_arms, check_setting
+from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 _MOST_DRAWS = 2**16
 

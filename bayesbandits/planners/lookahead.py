@@ -6,13 +6,14 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from bayesbandits.beliefs.best import best_arms
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
 from bayesbandits.numerics import pytree, static
 from bayesbandits.planners.backup import expected_gain
 from bayesbandits.planners.gaps import TINY, Gaps, first, gaps_to_leader
 from bayesbandits.planners.horizon import HorizonPlanner
 from bayesbandits.planners.normal_index import bonus, pulls_seen
-from bayesbandits.planners.protocol import Situation, best_arms
+from bayesbandits.planners.protocol import Situation
 
 # A fixed block of pulls undervalues information, since play could stop early: the exact discounted index has about
 # twice the bonus. This factor makes up part of the difference. With a horizon it did not lower regret.

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
+from bayesbandits.beliefs.best import share_of_best
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.data.records import Request
 
@@ -125,18 +126,6 @@ class Planner:
     def describe(self, plan: PyTree, state: PyTree) -> xr.Dataset:
         """What was solved and learned, for people to inspect."""
         return xr.Dataset()
-
-
-def best_arms(scores: PerArm, available: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
-    """The available arms that share the highest score, up to rounding; none if a score is NaN."""
-    best = jnp.max(jnp.where(available, scores, -jnp.inf))
-    return available & ((scores == best) | (scores >= best - 1e-12 * jnp.abs(best)))
-
-
-def share_of_best(scores: PerArm, available: Bool[Array, " arms"]) -> PerArm:
-    """Equal chances for the available arms with the highest score."""
-    best = best_arms(scores, available)
-    return best / jnp.sum(best, dtype=float)
 
 
 def check_setting[**P](

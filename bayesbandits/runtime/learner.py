@@ -184,10 +184,7 @@ class Learner:
         """Learn a batch. With the `requests` that the rows answered, the planner hears of those on the list of arms."""
         self.flush()
         belief, state = self.live.current()
-        listed = requests is not None and (rows.value == self.model.arms.table.value[rows.arm]) & ~np.isnan(
-            rows.outcome
-        )
-        if requests is not None and np.any(listed):
+        if requests is not None and (listed := _listed(rows, self.model.arms)).any():
             situation = self.live.situation(Request._make(part[listed] for part in requests))
             state = batches.observe(self.live.planner, situation, rows.arm[listed], rows.outcome[listed])
         history, aged_to, self._supposed = self.history, self.aged_to, None
@@ -248,6 +245,11 @@ class Learner:
             f"no arm could be chosen, because the scores of {type(self.planner).__name__} were NaN; "
             "check the context for extreme numbers, and the planner if it is your own"
         )
+
+
+def _listed(rows: Rows, arms: Arms) -> np.ndarray:
+    """Which rows are of an arm on the list, and have their first outcome."""
+    return (rows.value == arms.table.value[rows.arm]) & ~np.isnan(rows.outcome)
 
 
 def _carried_over(old: PyTree, fresh: PyTree) -> PyTree:

@@ -45,6 +45,25 @@ def many_scales(context: None, arm: Array, n_arms: int) -> None:
     numpyro.sample("y", dist.Normal(effect[arm], 1.0))
 
 
+def many_scales_non_centred(context: None, arm: Array, n_arms: int) -> None:
+    typical = numpyro.sample("typical", dist.Normal(0.0, 2.0))
+    noise = numpyro.sample("noise", dist.HalfNormal(2.0))
+    with numpyro.plate("brand", n_arms // 6):
+        spread = numpyro.sample("spread", dist.HalfNormal(1.0))
+    with numpyro.plate("arm", n_arms):
+        z = numpyro.sample("z", dist.Normal(0.0, 1.0))
+    numpyro.sample("y", dist.Normal(typical + spread[arm // 6] * z[arm], noise))
+
+
+def spread_for_each_arm(context: Array, arm: Array, n_arms: int) -> None:
+    """Some adverts' clicks depend on the context much more than others'."""
+    typical = numpyro.sample("typical", dist.Normal(-1.0, 1.0))
+    with numpyro.plate("arm", n_arms):
+        spread = numpyro.sample("spread", dist.LogNormal(-1.0, 0.7))
+        slopes = numpyro.sample("slopes", dist.Normal(0.0, spread[:, None]).expand([n_arms, len(context)]).to_event(1))
+    numpyro.sample("y", dist.Bernoulli(logits=typical + context @ slopes[arm]))
+
+
 def beta_binomial(context: Any, arm: Array, n_arms: int) -> None:
     typical = numpyro.sample("typical", dist.Beta(2.0, 8.0))
     strength = numpyro.sample("strength", dist.LogNormal(3.0, 1.0))
@@ -105,6 +124,26 @@ CASES = [
     ),
     simulated(
         "large-normal-hierarchy", centred, 200, normal_outcomes, shares=zipf(200), decentre=["effect"], dense=False
+    ),
+    simulated("fifty-scales", many_scales, 150, normal_outcomes, shares=zipf(150), decentre=["effect"], dense=False),
+    simulated("many-scales-non-centred", many_scales_non_centred, 150, normal_outcomes, shares=zipf(150), dense=False),
+    simulated(
+        "spread-for-each-arm",
+        spread_for_each_arm,
+        20,
+        lambda rng, x, arm: rng.binomial(1, expit(np.sum(x * rng.normal(0, 0.5, (20, 8))[arm], 1) - 0.5)),
+        **normal_vectors(8),
+        decentre=["slopes"],
+        dense=False,
+    ),
+    simulated(
+        "large-horseshoe",
+        horseshoe,
+        2,
+        lambda rng, x, arm: rng.normal(1 + x[:, 0] + arm * (0.1 + 0.4 * x[:, 1]), 1.0),
+        **normal_vectors(35),
+        dense=False,
+        acceptance=0.98,
     ),
     simulated(
         "large-logistic-hierarchy",

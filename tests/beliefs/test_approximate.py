@@ -162,10 +162,10 @@ def test_a_hierarchy_keeps_its_spread(function):
     sd = np.sqrt(weights @ (gains.diagonal(0, 1, 2) + (gains @ y - mean) ** 2))
 
     model = bb.Model(function, 6)
-    belief, history = batch(model, None, range(6), y)
+    belief, _ = batch(model, None, range(6), y)
     assert model.prior().structure.own == 1
     assert np.abs((link(belief)[0] - mean) / sd).max() < 0.25 and np.abs(link(belief)[1] / sd - 1).max() < 0.25
-    draws = jax.tree.map(np.asarray, model.posterior_draws(belief, make_key(0), 4000, history).values)
+    draws = jax.tree.map(np.asarray, model.posterior_draws(belief, make_key(0), 4000).values)
     assert draws["spread"].min() > 0 and draws["spread"].mean() == pytest.approx(weights @ spreads, rel=0.06)
     np.testing.assert_allclose(draws["effect"].mean(0), mean, atol=0.05)
     np.testing.assert_allclose(draws["effect"].std(0), sd, rtol=0.06)

@@ -222,6 +222,44 @@ def test_a_mixture_carries_the_doubt_about_a_spread_into_decisions_and_arviz():
     assert drawn.spread.mean() == pytest.approx(spread, rel=0.1) and len(np.unique(drawn.spread)) == 4000
 
 
+@pytest.mark.parametrize("inference", ["variational", None])
+def test_replaced_arms_go_on_informing_the_spread(inference):
+    model, rng = MODELS["mixture"] if inference else bb.Model(pooled, 3), np.random.default_rng(0)
+    belief, history, count, sums = model.prior(), model.history(), len(model.arms), []
+    # The arms that are replaced differ far more than those that stay.
+    for effect, arm in [
+        *zip(rng.normal(0, 0.1, count), range(count), strict=True),
+        *((1.5 * (-1) ** n, 0) for n in range(5)),
+    ]:
+        if len(sums) >= count:
+            belief = history.reset_arms(belief, np.arange(count) == arm)
+        sums.append((y := rng.normal(effect, 1, 30)).sum())
+        belief = history.learn(belief, model.rows(None, [arm] * 30, y))
+    drawn = model.posterior_draws(history.refit(belief), jax.random.key(0), 1000).values["spread"]
+    assert isinstance(belief, ParticleBelief) == (inference is None)
+    assert np.mean(np.asarray(drawn)) == pytest.approx(pooled_posterior(30, np.array(sums))[2], rel=0.1)
+
+
+def test_a_spread_for_each_of_many_brands_is_learned_and_takes_a_new_brand():
+    def branded(context, arm, n_arms):
+        with numpyro.plate("brand", (n_arms + 9) // 10):
+            spread = numpyro.sample("spread", dist.HalfNormal(1.0))
+        with numpyro.plate("arm", n_arms):
+            z = numpyro.sample("z", dist.Normal(0.0, 1.0))
+        numpyro.sample("y", dist.Normal(spread[arm // 10] * z[arm], 1.0))
+
+    rng, agent = np.random.default_rng(0), bb.Agent(bb.Model(branded, 140))
+    arm = rng.integers(130, size=400)
+    y = rng.normal(rng.normal(0, np.repeat(np.abs(rng.normal(size=14)), 10))[arm])
+    agent.update(None, arm[:390], y[:390])
+    agent.update(None, arm[390:], y[390:])
+    agent.add_arm(140)
+    brands = zip(*(np.bincount(arm, weights, 150).reshape(15, 10) for weights in (None, y)), strict=True)
+    mean, sd = np.hstack([pooled_posterior(*brand)[:2] for brand in brands])[:, :141]
+    found = agent.predict()
+    np.testing.assert_allclose([(found["mean"] - mean) / sd, found["sd"] / sd - 1], 0, atol=0.15)
+
+
 def test_a_non_centred_spread_is_still_learned_once_rows_are_folded():
     model, rng = MODELS["mixture"], np.random.default_rng(0)
     belief, history = model.prior(), model.history()

@@ -16,7 +16,6 @@ from bayesbandits.beliefs.neural.network import Network
 from bayesbandits.beliefs.neural.replay import Examples, Replay
 from bayesbandits.beliefs.protocol import Moments
 from bayesbandits.data.records import ArmTable, Rows
-from bayesbandits.inference.history import History
 from bayesbandits.inference.protocol import Draws, Inference
 from bayesbandits.numerics import compiled_method
 
@@ -107,7 +106,7 @@ class NeuralInference[B: NeuralBelief, Trained](Inference[B, Settings]):
         # Not the replay, which is large and holds NaN for empty cells, nor the roots, which only ever shrink.
         return jnp.isfinite(sum(map(jnp.sum, jax.tree.leaves((belief.learner, belief.scales, belief.tally)))))
 
-    def draws(self, belief: B, key: PRNGKeyArray, count: int, history: History | None) -> Draws:
+    def draws(self, belief: B, key: PRNGKeyArray, count: int) -> Draws:
         """A network has no named sites."""
         return Draws({})
 

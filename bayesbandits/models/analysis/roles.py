@@ -11,14 +11,12 @@ import numpyro.distributions as dist
 from jaxtyping import Array
 
 from bayesbandits.beliefs.gaussian import Params
-from bayesbandits.beliefs.structure import Form, Hyper, Values
+from bayesbandits.beliefs.structure import FEW_HYPERS, Form, Hyper, Values
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.forms import Forms
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.program import Atom, variables
 
-# The hyperparameters' marginal likelihood is explored by finite differences, whose cost is quadratic in this number.
-MAX_HYPERS = 12
 _SPREADS = ("scale", "concentration", "df")
 
 
@@ -82,21 +80,22 @@ def _split(vector: Array, shapes: dict[str, tuple[int, ...]]) -> Values:
     return values
 
 
-def find_hypers(joint: Joint) -> tuple[set[str], bool]:
+def find_hypers(joint: Joint, any_number: bool) -> tuple[set[str], bool]:
     """The hyperparameters, and whether any of them multiplies other sites.
 
-    These are the scales, which a joint mode with the other parameters would shrink towards zero.
+    These are the scales, which a joint mode with the other parameters would shrink towards zero. With `any_number`,
+    the spreads of effects are taken however many there are, and then the noise too.
     """
-    multipliers = _multipliers(joint)
+    spreads, multipliers, noise = _spreads_of_priors(joint), _multipliers(joint, any_number), _spreads_of_outcome(joint)
+    common = {name for name in joint.latent if joint.arm_axis(name) is None}
+    # One that a play reads directly is more than a spread, and each row should move it.
+    unlimited = (spreads - joint.parents([joint.stated.likelihood, joint.stated.reward])) | (multipliers & common)
     found: set[str] = set()
-    for group in (_spreads_of_priors(joint), multipliers, _spreads_of_outcome(joint)):
+    for group in (spreads, multipliers, noise):
         for name in sorted(group, key=lambda name: (joint.free_shapes[name].size, name)):
-            size = sum(joint.free_shapes[each].size for each in found | {name})
-            if (
-                joint.arm_axis(name) is None
-                and size <= MAX_HYPERS
-                and joint.parents(joint.stated.reward) - found - {name}
-            ):
+            size, held = joint.free_shapes[name].size, sum(joint.free_shapes[each].size for each in found - {name})
+            fits = name in common and size + (0 if held > FEW_HYPERS else held) <= FEW_HYPERS
+            if (fits or (any_number and name in unlimited)) and joint.parents(joint.stated.reward) - found - {name}:
                 found.add(name)
     return found, bool(found & multipliers)
 
@@ -122,8 +121,11 @@ def _base_location(law: dist.Distribution) -> Atom | None:
     return getattr(getattr(law, "base_dist", None), "loc", None)
 
 
-def _multipliers(joint: Joint) -> set[str]:
-    """Sites behind a positive factor of a group of effects, as in the non-centred form `mean + spread * z`."""
+def _multipliers(joint: Joint, by_group: bool) -> set[str]:
+    """Sites behind a positive factor of a group of effects, as in the non-centred form `mean + spread * z`.
+
+    With `by_group`, the context or the arm may pick the spread, as in `spread[brand] * z[arm]`.
+    """
     program, found = joint.program.giving((joint.stated.likelihood, joint.stated.reward)), set()
     unbounded = {name for name, law in joint.stated.priors.items() if densities.is_unbounded(law)}
     forms = Forms(program, joint.variables)
@@ -135,9 +137,11 @@ def _multipliers(joint: Joint) -> set[str]:
         for factor, effects in (equation.invars, equation.invars[::-1]):
             sites, others = joint.parents(factor), joint.parents(effects)
             plain = forms[factor] <= Form.AFFINE and sites <= unbounded
-            grouped = any(name in unbounded and joint.free_shapes[name].size > 1 for name in others - sites)
-            # A pair of spreads may be looked up by a constant, but not by the context or the arm.
-            if not plain and grouped and forms[effects] <= Form.AFFINE and not joint.reads_play(factor):
+            largest = max((joint.free_shapes[name].size for name in (others - sites) & unbounded), default=0)
+            is_spread = not joint.reads_play(factor) or (
+                by_group and all(name not in unbounded and joint.free_shapes[name].size < largest for name in sites)
+            )
+            if not plain and largest > 1 and forms[effects] <= Form.AFFINE and is_spread:
                 found |= sites
     return found
 

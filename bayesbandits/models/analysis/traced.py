@@ -84,9 +84,10 @@ class TracedModel:
         self.joint = joint = _with_unseen_levels(function, schema, arms, outcomes, edition)
         is_exact = inference is None and self._use_rates()
         if not is_exact:
-            hypers, rescaling = find_hypers(joint)
+            is_laplace = inference == "laplace" or edition <= LAPLACE_EDITION
+            hypers, rescaling = find_hypers(joint, any_number=not is_laplace)
             # Hyperparameters are fitted by way of the mode, so in a funnel all scales are ordinary parameters.
-            self._is_funnel = inference != "laplace" and edition > LAPLACE_EDITION and has_funnel(joint, hypers)
+            self._is_funnel = not is_laplace and has_funnel(joint, hypers)
             hypers, rescaling = (set(), False) if self._is_funnel else (hypers, rescaling)
             self._use(localise(joint, hypers, joint.constrain))
             is_exact = self._use_normal(rescaling, anchor, may_be_exact=inference is None)

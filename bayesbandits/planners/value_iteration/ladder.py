@@ -16,13 +16,14 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Float, Int
 
+from bayesbandits.beliefs.best import best_arms
 from bayesbandits.beliefs.protocol import PerArm
 from bayesbandits.data.records import Label
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
 from bayesbandits.planners.gaps import TINY, Gaps, alike, first
 from bayesbandits.planners.lookahead import DISCOUNTED_GAIN, block_of_pulls, worth_of_arms
-from bayesbandits.planners.protocol import Situation, best_arms
+from bayesbandits.planners.protocol import Situation
 from bayesbandits.planners.value_iteration.contexts import long_run_shares
 from bayesbandits.planners.value_iteration.directions import Directions, gaps_everywhere
 from bayesbandits.planners.value_iteration.grid import Grid
