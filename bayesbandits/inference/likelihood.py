@@ -43,7 +43,7 @@ def expansion(structure: Structure, arms: ArmTable, rows: Rows) -> Callable[...,
     by_arm = structure.own * (structure.own + len(structure.shared_names)) > _SCATTERED
     if by_arm:
         order = jnp.sort(jnp.where(counted, rows.arm, len(arms.value)) * size + jnp.arange(size)) % size
-        end, length = counted.sum(), int(np.clip(size // (2 * _LEAST_TILE * len(arms.value)), 1, 12)) * _LEAST_TILE
+        end, length = counted.sum(), int(np.clip(size // (8 * _LEAST_TILE * len(arms.value)), 1, 12)) * _LEAST_TILE
     else:
         end, length = jnp.max(jnp.where(counted, jnp.arange(size) + 1, 0)), _TILE
 

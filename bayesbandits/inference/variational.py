@@ -123,7 +123,7 @@ class Variational(Laplace):
         if rows is None or structure.multimodal or not structure.is_glm:
             return self.refined(at_mode(belief, rows, folded, move_hypers), rows, folded)
         # A belief that has learned these rows one by one is nearer the fixed point than the mode is.
-        is_near = (belief.drift < 1) & jnp.isclose(belief.seen, folded.weight + rows.weight.sum())
+        is_near = (belief.drift < 6) & jnp.isclose(belief.seen, folded.weight + rows.weight.sum())
         start = jax.lax.cond(is_near, lambda: belief, lambda: at_mode(belief, rows, folded, move_hypers))
         return self.refined(start, rows, folded)
 
