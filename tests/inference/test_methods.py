@@ -51,7 +51,7 @@ def pooled(context, arm, n_arms):
 MODELS = {
     "gamma": bb.Model(rates, 2),
     "particles": bb.Model(waits, 2),
-    "mixture": bb.Model(pooled, 12, inference="variational"),
+    "mixture": bb.Model(pooled, 12),
 }
 
 
@@ -222,10 +222,10 @@ def test_a_mixture_carries_the_doubt_about_a_spread_into_decisions_and_arviz():
     assert drawn.spread.mean() == pytest.approx(spread, rel=0.1) and len(np.unique(drawn.spread)) == 4000
 
 
-@pytest.mark.parametrize("inference", ["variational", None])
-def test_replaced_arms_go_on_informing_the_spread(inference):
-    model, rng = MODELS["mixture"] if inference else bb.Model(pooled, 3), np.random.default_rng(0)
-    belief, history, count, sums = model.prior(), model.history(), len(model.arms), []
+@pytest.mark.parametrize("count", [12, 3])
+def test_replaced_arms_go_on_informing_the_spread(count):
+    model, rng = MODELS["mixture"] if count == 12 else bb.Model(pooled, count), np.random.default_rng(0)
+    belief, history, sums = model.prior(), model.history(), []
     # The arms that are replaced differ far more than those that stay.
     for effect, arm in [
         *zip(rng.normal(0, 0.1, count), range(count), strict=True),
@@ -236,7 +236,7 @@ def test_replaced_arms_go_on_informing_the_spread(inference):
         sums.append((y := rng.normal(effect, 1, 30)).sum())
         belief = history.learn(belief, model.rows(None, [arm] * 30, y))
     drawn = model.posterior_draws(history.refit(belief), jax.random.key(0), 1000).values["spread"]
-    assert isinstance(belief, ParticleBelief) == (inference is None)
+    assert isinstance(belief, ParticleBelief) == (count == 3)
     assert np.mean(np.asarray(drawn)) == pytest.approx(pooled_posterior(30, np.array(sums))[2], rel=0.1)
 
 
