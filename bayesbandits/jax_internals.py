@@ -9,8 +9,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxlib import xla_client
 from jaxtyping import Array, PyTree
 
-# The mark in `as_one_kernel` is used only with the versions of JAX that the tests have run on.
+from bayesbandits.linalg import CORES
+
+# The mark in `as_one_kernel` and the option below are used only with the versions of JAX that the tests have run on.
 CAN_MARK_KERNELS = jax.__version_info__ < (0, 13)
+_WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
+# On a single core, YNNPACK's kernels hold memory until their program ends, which in a long loop comes to gigabytes.
+FOR_LONG_LOOPS = _WITHOUT_YNNPACK if CORES == 1 and CAN_MARK_KERNELS else None
 
 
 def has_started() -> bool:
@@ -40,7 +45,7 @@ def as_one_kernel(function: Callable[..., tuple[PyTree, Array]]) -> jax.stages.W
         state, result = function(*arguments)
         return state, set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
-    return jax.jit(marked, donate_argnums=0, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""})
+    return jax.jit(marked, donate_argnums=0, compiler_options=_WITHOUT_YNNPACK)
 
 
 def calls_lapack(program: jax.stages.Lowered) -> bool:

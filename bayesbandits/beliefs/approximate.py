@@ -18,7 +18,7 @@ from bayesbandits.numerics import pytree
 class ApproximateBelief(NormalBelief):
     """A normal over the parameters, given one value of the hyperparameters."""
 
-    hyper_root: Float[Array, "hypers hypers"]  # of their covariance; it has no columns if there are many
+    hyper_root: Float[Array, "hypers hypers"]  # of their covariance; without columns, they are set from outside
     fitted: Params  # the mean at the last refit
     prior_variance: Params  # of each parameter; `own` has one row for all arms
     drift: Scalar  # how far, in standard deviations, the fit may have strayed since

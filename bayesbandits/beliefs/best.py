@@ -1,9 +1,14 @@
 """Which arms are best, for planners that choose one and beliefs that give each its chance."""
 
-import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from collections.abc import Callable
 
-from bayesbandits.beliefs.protocol import PerArm
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from bayesbandits.beliefs.protocol import Belief, PerArm
+
+_NUMBERS_AT_ONCE = 2**23
 
 
 def best_arms(scores: PerArm, available: Bool[Array, " arms"]) -> Bool[Array, " arms"]:
@@ -16,3 +21,9 @@ def share_of_best(scores: PerArm, available: Bool[Array, " arms"]) -> PerArm:
     """Equal chances for the available arms with the highest score."""
     best = best_arms(scores, available)
     return best / jnp.sum(best, dtype=float)
+
+
+def summed_over_draws(shares: Callable[[PRNGKeyArray], PerArm], keys: PRNGKeyArray, belief: Belief) -> PerArm:
+    """The sum of a function that draws from this belief, over as many keys at a time as memory allows."""
+    at_once = max(_NUMBERS_AT_ONCE // belief.values_per_draw, 1)
+    return (jax.vmap(shares)(keys) if at_once >= len(keys) else jax.lax.map(shares, keys, batch_size=at_once)).sum(0)

@@ -32,6 +32,14 @@ class MixtureBelief(Parametric):
         """The most probable component."""
         return self.component(jnp.argmax(self.weights))
 
+    @property
+    def values_per_arm(self) -> int:
+        return self.gained.shape[-1] * (self.stacked.gaussian.shared.shape[-1] + self.structure.own)
+
+    @property
+    def values_per_draw(self) -> int:
+        return self.gained.shape[-1] * self.stacked.replace(arms=self.arms).values_per_draw
+
     def component(self, index: Int[Array, ""]) -> ApproximateBelief:
         """One of the components."""
         return jax.tree.map(lambda part: jnp.asarray(part)[index], self.stacked).replace(arms=self.arms)

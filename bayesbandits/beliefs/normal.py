@@ -119,6 +119,10 @@ class NormalBelief(Parametric):
     def exact_scores(self) -> bool:
         return self.structure.reward_indices <= 1
 
+    @property
+    def values_per_draw(self) -> int:
+        return self.gaussian.shared.shape[-1] + self.n_arms * max(self.structure.reward_indices, 1)
+
     @jax.jit
     def predict(self, context: Context) -> tuple[Moments, Moments]:
         def one(play: Play, marginal: Marginal) -> tuple[Moments, Moments]:

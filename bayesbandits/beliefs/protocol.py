@@ -172,6 +172,11 @@ class Belief(abc.ABC):
         return 1
 
     @property
+    def values_per_draw(self) -> int:
+        """How many numbers `draw` holds at once, which limits how many draws are made together."""
+        return self.n_arms
+
+    @property
     def exploration(self) -> tuple[float, float]:
         """The `alpha` of `UCB` and the `scale` of `Thompson` that suit this kind of belief."""
         return 1.5, 1.0

@@ -172,6 +172,11 @@ class Structure:
         """Whether there are too many hyperparameters to explore one by one."""
         return self.hypers > FEW_HYPERS
 
+    @property
+    def has_inner_product(self) -> bool:
+        """Whether the reward has enough indices for a product of two vectors, as in a factor model."""
+        return self.reward_indices >= 4
+
     def design(self, hyper: Hyper, play: Play) -> Design:
         """The affine map from parameters to this play's indices."""
         zeros = jnp.zeros(len(self.shared_names)), jnp.zeros(self.own)

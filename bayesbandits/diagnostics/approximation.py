@@ -24,7 +24,7 @@ _FIGURES = ("mean_shift", "sd_error", "chance_error")
 _CONTEXTS = 16
 _NUMBERS_IN_MEMORY = 20_000_000
 # Up to this many parameters, particles are worth advising.
-_MOST_FOR_PARTICLES = 256
+_MOST_FOR_PARTICLES = 512
 _RELEARN = "A stored agent takes that on with Agent.load(..., replay=True)."
 
 

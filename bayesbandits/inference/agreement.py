@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from bayesbandits.beliefs.best import share_of_best
+from bayesbandits.beliefs.best import share_of_best, summed_over_draws
 from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.numerics import in_float64, make_key, threefry_key
@@ -15,7 +15,6 @@ from bayesbandits.numerics import in_float64, make_key, threefry_key
 Table = Float[np.ndarray, "contexts arms"]
 
 _DRAWS = 8192
-_NUMBERS_AT_ONCE = 2**21
 
 
 class Summary(NamedTuple):
@@ -72,9 +71,7 @@ def _summary(belief: Belief, context: Array, available: Bool[Array, " arms"]) ->
 
     chance = belief.chances_of_best(context, available)
     if chance is None:
-        size = sum(leaf.size for leaf in jax.tree.leaves(belief))
-        batch = 1 << max(_NUMBERS_AT_ONCE // size, 1).bit_length() - 1
-        chance = jax.lax.map(shares, jax.random.split(make_key(0), _DRAWS), batch_size=min(batch, _DRAWS)).mean(0)
+        chance = summed_over_draws(shares, jax.random.split(make_key(0), _DRAWS), belief) / _DRAWS
     return *belief.predict(context)[0], chance
 
 

@@ -25,6 +25,8 @@ from bayesbandits.numerics import in_float64, with_named_leaves
 # Each pair is for most models, and for those that are near normal, which need particles less.
 # A model with more parameters is left to the Gaussian from the start.
 _MOST_PARAMETERS = (128, 12)
+# On few rows a Gaussian is far off for a product of parameters, so such a model has particles up to this size.
+_MOST_IN_PRODUCTS = 256
 # Past this much `_work`, a fit may take a minute, and the Gaussian takes over unmeasured.
 _MOST_WORK = (2**16, 2**14)
 # Below this much, particles cost no more than a Gaussian would.
@@ -59,6 +61,8 @@ _PARTICLES = AutomaticParticles()
 
 def suits_particles(structure: Structure, parameters: int) -> bool:
     """Whether a model is small enough to start on particles."""
+    if structure.reward_indices > 1:
+        return parameters <= _MOST_IN_PRODUCTS
     if structure.is_near_normal and parameters <= _MOST_PARAMETERS[1]:
         parameters *= structure.unconstrained().row_cost
     return parameters <= _MOST_PARAMETERS[structure.is_near_normal]

@@ -157,13 +157,13 @@ class Laplace(NormalInference[ApproximateBelief]):
     ) -> ApproximateBelief:
         return at_mode(belief, rows, folded, move_hypers)
 
-    @jax.jit(static_argnums=(0, 2))
-    def started(self, arms: ArmTable, structure: Structure) -> ApproximateBelief:
-        """The prior belief."""
+    @jax.jit(static_argnums=(0, 2, 3))
+    def started(self, arms: ArmTable, structure: Structure, seeks_hypers: bool = True) -> ApproximateBelief:
+        """The prior belief. Without `seeks_hypers`, no fit of it moves the hyperparameters."""
         (hyper, start), zero = structure.start(), jnp.zeros(())
         _, border, own = Quadratic.zero(start).precision
         gaussian = Gaussian(start.shared, jnp.zeros((start.shared.size,) * 2), Block(start.own, border, own))
-        root = jnp.eye(hyper.size, 0 if structure.has_many_hypers else hyper.size)
+        root = jnp.eye(hyper.size, hyper.size if seeks_hypers else 0)
         belief = ApproximateBelief(arms, self, structure, gaussian, hyper, zero, root, start, start, zero)
         belief = self._fitted(belief, None, Quadratic.zero(start), move_hypers=True)
         shared, own = belief.gaussian.variance
@@ -246,7 +246,7 @@ def at_mode(
 ) -> ApproximateBelief:
     """The belief at the posterior's mode, given the prior, the rows and the folded evidence."""
     fit, frozen = fitter(belief, rows, folded, centred, retired), frozen_by(belief, folded, centred)
-    stays = frozen | belief.structure.has_many_hypers
+    stays = frozen | (belief.hyper_root.size < belief.hyper.size)
 
     def search(start: tuple[Hyper, Array, Params]) -> tuple[Hyper, Array, Fit]:
         hyper, root, point = start

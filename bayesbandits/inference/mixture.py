@@ -24,6 +24,7 @@ from bayesbandits.inference import hyper_slopes, laplace
 from bayesbandits.inference.evidence import Summing
 from bayesbandits.inference.protocol import Density
 from bayesbandits.inference.variational import Variational, in_passes
+from bayesbandits.jax_internals import FOR_LONG_LOOPS
 from bayesbandits.linalg import times
 from bayesbandits.numerics import compiled_method, normal_quadrature, padded_size, stratified_noise
 
@@ -49,7 +50,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
     @jax.jit(static_argnums=(0, 2))
     def started(self, arms: ArmTable, structure: Structure) -> MixtureBelief:
         """The prior belief."""
-        central = laplace.Laplace().started(arms, structure).replace(inference=_ONE)
+        central = laplace.Laplace().started(arms, structure, not _follows_slope(structure)).replace(inference=_ONE)
         return self._around(central, None, Quadratic.zero(central.gaussian.mean), HyperEvidence.none(structure.hypers))
 
     def update(self, belief: MixtureBelief, row: Rows) -> MixtureBelief:
@@ -65,8 +66,12 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         weights = jax.nn.softmax(jnp.log(belief.node_weights) + belief.gained)
         return (weights @ belief.each(_ONE.drifted) > 0.5) | (jnp.sum(weights**2 / belief.node_weights) > 2.5)
 
-    @compiled_method
     def refit(self, belief: MixtureBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:  # type: ignore[override]
+        # Only an outermost program takes options.
+        is_inner = isinstance(belief.gained, jax.core.Tracer)
+        return self._refitted(belief, rows, folded) if is_inner else _refitted(self, belief, rows, folded)
+
+    def _refitted(self, belief: MixtureBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:
         if rows is None:
             return _in_turn(belief, lambda each: _ONE.refit(each, None, _uncentred(each, folded)))
         central = laplace.at_mode(belief.leading, rows, folded, True, centred=True, retired=belief.retired)
@@ -154,20 +159,26 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         numbers = sum(part.size for part in jax.tree.leaves(central.gaussian))
         fit, first = laplace.fitter(central, rows, folded, True, retired), laplace.current_fit(central)
 
+        # It is a long way from an inner product's mode to its fixed point, so all components share that walk.
+        walks_once = central.structure.has_inner_product and rows is not None
+        near = _ONE.from_mode(central, rows, _uncentred(central, folded)) if walks_once else None
+
         def component(hyper: Hyper) -> ApproximateBelief:
+            if near is not None:
+                return _ONE.refined(belief := near.replace(hyper=hyper), rows, _uncentred(belief, folded))
             found = fit(hyper, first)
             belief = central.replace(hyper=hyper, gaussian=found.gaussian, fitted=found.gaussian.mean)
             # Far in a tail the fit may fail.
             belief = jax.tree.map(functools.partial(jnp.where, jnp.isfinite(found.log_marginal)), belief, central)
-            return _ONE.refined(belief, rows, _uncentred(belief, folded))
+            return _ONE.from_mode(belief, rows, _uncentred(belief, folded))
 
         def slope(hyper: Hyper) -> Hyper:
             return hyper_slopes.slope(component(hyper), rows, folded) + jax.grad(retired.at)(hyper)
 
         hypers, weights = central.hyper[None], np.ones(1)
         earlier, frozen = hypers if earlier is None else earlier, laplace.frozen_by(central, folded, True)
-        if central.structure.has_many_hypers:
-            standard = _scattered_nodes(central.hyper.size, central.gaussian.shared.size, numbers)
+        if _follows_slope(central.structure):
+            standard = _scattered_nodes(central.structure, numbers)
             # Few rows leave the marginal far from normal, and make each fit cheap.
             is_short = rows is not None and len(standard) > 1 and jnp.count_nonzero(rows.weight) <= _FEW_ROWS
             fewest = stratified_noise(_SCATTERED[0], central.hyper.size)
@@ -186,6 +197,9 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         )
 
 
+_refitted = jax.jit(Mixture._refitted, static_argnums=0, compiler_options=FOR_LONG_LOOPS)
+
+
 def _in_turn(belief: MixtureBelief, change: Callable[[ApproximateBelief], ApproximateBelief]) -> MixtureBelief:
     """The belief with each component changed. One at a time, as a batch of factorisations may deadlock."""
     stacked = jax.lax.map(lambda each: change(each.replace(arms=belief.arms)).replace(arms=None), belief.stacked)
@@ -200,15 +214,21 @@ def _uncentred(component: ApproximateBelief, evidence: Quadratic) -> Quadratic:
     return evidence.of_scaled(component.structure.scales(component.hyper))
 
 
-def _scattered_nodes(dimensions: int, shared: int, numbers: int) -> np.ndarray:
-    """Equally weighted points for many hyperparameters.
+def _follows_slope(structure: Structure) -> bool:
+    """Whether the hyperparameters are too many for Laplace's marginal, or it may not exist, for want of curvature."""
+    return structure.has_many_hypers or structure.has_inner_product
+
+
+def _scattered_nodes(structure: Structure, numbers: int) -> np.ndarray:
+    """Equally weighted points with the mean and variances of a standard normal.
 
     A few serve where an arm depends on its own group's spread. A sum over many shared effects, each with its own
     scale, takes more.
     """
     if numbers > _MOST_NUMBERS:
-        return np.zeros((1, dimensions))
-    return stratified_noise(int(np.clip(2 * min(shared, _MOST_NUMBERS // numbers), *_SCATTERED)), dimensions)
+        return np.zeros((1, structure.hypers))
+    pairs = min(structure.hypers, len(structure.shared_names), _MOST_NUMBERS // numbers)
+    return stratified_noise(int(np.clip(2 * pairs, *_SCATTERED)), structure.hypers)
 
 
 def _nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:

@@ -4,6 +4,7 @@ At the fixed point (Opper and Archambeau, 2009) the predicted outcomes add up to
 pull. A mode does not do that, which is why it overstates rare events.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -74,11 +75,16 @@ class Variational(Laplace):
     ) -> ApproximateBelief:
         return in_passes(self, belief, summarise_all, start, lambda belief: belief.gaussian)
 
+    def from_mode(self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> ApproximateBelief:
+        """The fixed point near a Laplace belief."""
+        return self.refined(_bounded(belief) if _is_curved(belief, rows) else belief, rows, folded)
+
     def refined(self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic) -> ApproximateBelief:
         """The fixed point near this belief, at its hyperparameters; the belief itself if the iteration fails."""
         structure = belief.structure
         likelihood = None if rows is None else expansion(structure, belief.arms, rows)
         fixed = self.log_prior(belief).plus(folded) if structure.normal_prior else folded
+        is_curved = _is_curved(belief, rows)
 
         def step(state: _Iteration) -> _Iteration:
             here, mean = belief.replace(gaussian=state.gaussian), state.gaussian.mean
@@ -93,24 +99,26 @@ class Variational(Laplace):
             # Whole steps are quickest while they shrink fast. Otherwise they swing around the fixed point.
             share = jnp.where(change < state.change, state.share, jnp.maximum(0.7 * state.share, 0.1))
             share = jnp.minimum(share, jnp.where(change < jnp.minimum(state.change / 2, 0.5), 1, 0.5))
-            return _Iteration(gaussian, precision, total.weight, change, share, state.number + 1)
+            following = _Iteration(gaussian, precision, total.weight, change, share, state.number + 1)
+            if not is_curved:
+                return following
+            # A step toward a curvature that is not concave can widen the belief without bound.
+            again = state._replace(share=state.share / 2, number=state.number + 1)
+            return jax.tree.map(functools.partial(jnp.where, jnp.max(after / before) < 2), following, again)
 
         def unfinished(state: _Iteration) -> Array:
             return (state.change > _TOLERANCE) & (state.number < _MOST_ITERATIONS)
 
+        first = belief.gaussian.log_density() if is_curved else Quadratic.zero(belief.gaussian.mean)
+        share = jnp.full((), 0.5 if is_curved else 1.0)
         start = _Iteration(
-            belief.gaussian,
-            Quadratic.zero(belief.gaussian.mean).precision,
-            belief.seen,
-            jnp.full((), jnp.inf),
-            jnp.ones(()),
-            jnp.zeros((), int),
+            belief.gaussian, first.precision, belief.seen, jnp.full((), jnp.inf), share, jnp.zeros((), int)
         )
         end = jax.lax.while_loop(unfinished, step, start)
         found = belief.replace(gaussian=end.gaussian, fitted=end.gaussian.mean, seen=end.seen, drift=jnp.zeros(()))
-        return (
-            found if structure.is_funnel else jax.tree.map(functools.partial(jnp.where, end.change < 1), found, belief)
-        )
+        if structure.is_funnel or is_curved:  # The mode is nothing to fall back on.
+            return found
+        return jax.tree.map(functools.partial(jnp.where, end.change < 1), found, belief)
 
     def _fitted(
         self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool
@@ -121,7 +129,7 @@ class Variational(Laplace):
         if rows is None and structure.normal_prior:
             return at_mode(belief, None, folded, move_hypers)
         if rows is None or structure.multimodal or not structure.is_glm:
-            return self.refined(at_mode(belief, rows, folded, move_hypers), rows, folded)
+            return self.from_mode(at_mode(belief, rows, folded, move_hypers), rows, folded)
         # A belief that has learned these rows one by one is nearer the fixed point than the mode is.
         is_near = (belief.drift < 6) & jnp.isclose(belief.seen, folded.weight + rows.weight.sum())
         start = jax.lax.cond(is_near, lambda: belief, lambda: at_mode(belief, rows, folded, move_hypers))
@@ -162,6 +170,24 @@ def in_passes[B: Parametric](
         if jnp.abs(moves).max() < 0.1:
             break
     return start
+
+
+def _is_curved(belief: ApproximateBelief, rows: Rows | None) -> bool:
+    """Whether the rows may confine the parameters to a curve, as they do the factors of a product."""
+    return belief.structure.reward_indices > 1 and rows is not None
+
+
+def _bounded(belief: ApproximateBelief) -> ApproximateBelief:
+    """The belief, made narrower than the prior in every direction.
+
+    At the mode of a product, such as u · v, turning both factors changes nothing, so there is no curvature that way.
+    """
+    density, (shared, own) = belief.gaussian.log_density(), belief.prior_variance
+    precision = density.precision
+    precision = precision._replace(
+        shared=precision.shared + jnp.diag(2 / shared), own=precision.own + jnp.diag(2 / own[0])
+    )
+    return belief.replace(gaussian=dataclasses.replace(density, precision=precision).normalised()[0])
 
 
 def _narrowed(belief: ApproximateBelief) -> ApproximateBelief:

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
-from bayesbandits.beliefs.best import share_of_best
+from bayesbandits.beliefs.best import share_of_best, summed_over_draws
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.data.records import Request
 
@@ -113,7 +113,7 @@ class Planner:
         # The decision's own draw is one of the draws. So the played arm's estimate is never zero, and its inverse,
         # the importance weight of a logged row, is nearly unbiased.
         others = jax.random.split(jax.random.fold_in(key, 2), PROPENSITY_DRAWS - 1)
-        return (shares(key) + jax.vmap(shares)(others).sum(0)) / PROPENSITY_DRAWS
+        return (shares(key) + summed_over_draws(shares, others, situation.belief)) / PROPENSITY_DRAWS
 
     def advance(self, situation: Situation, arm: Array) -> PyTree:
         """The state after a decision, whether or not its outcome ever comes."""

@@ -85,8 +85,10 @@ def _over_rows(
     """Run a task on each row of a situation whose `context` and `available` have a leading axis of rows."""
     columns: tuple[Array | np.ndarray, ...] = (situation.context, situation.available, *values)
     count, arms = situation.available.shape
-    draws = max(draws, situation.belief.values_per_arm if isinstance(situation.belief, Belief) else 1)
-    fitting = max(1, _NUMBERS_PER_CHUNK // (arms * max(draws, situation.context.shape[-1] + 8)))
+    per_row = arms * (situation.context.shape[-1] + 8)
+    if isinstance(belief := situation.belief, Belief):
+        per_row = max(per_row, arms * belief.values_per_arm, draws * belief.values_per_draw)
+    fitting = max(1, _NUMBERS_PER_CHUNK // per_row)
     size = min(_LARGE_CHUNK if in_turn or count > 4 * _SMALL_CHUNK else _SMALL_CHUNK, 1 << fitting.bit_length() - 1)
     shared, results = situation._replace(context=None, available=None), []  # type: ignore[arg-type]
     for start in range(0, count, size):

@@ -15,6 +15,7 @@ from bayesbandits.data import cells
 from bayesbandits.data.records import Request, Rows
 from bayesbandits.envs.protocol import Env
 from bayesbandits.inference.evidence import Evidence
+from bayesbandits.jax_internals import FOR_LONG_LOOPS
 from bayesbandits.numerics import make_key, pytree, same_types, static, with_usable_key
 from bayesbandits.planners.protocol import Planner, Situation
 
@@ -178,7 +179,7 @@ def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, P
     return runs, log, count, _over_runs(inference.healthy, size)(runs.belief)
 
 
-@jax.jit
+@jax.jit(compiler_options=FOR_LONG_LOOPS)
 def refit(beliefs: Belief, rows: Rows, folded: Evidence | None) -> Belief:
     """Relinearise each run's belief. One run at a time, so that each takes only the Newton steps that it needs."""
     return jax.lax.map(lambda run: beliefs.inference.refit(*run), (beliefs, rows, folded))

@@ -68,9 +68,10 @@ def test_a_dead_arm_under_a_vague_prior_looks_dead(inference):
     assert agent.choose().arm == 1
 
 
-def test_a_factor_model_agrees_with_a_gibbs_sampler():
+@pytest.mark.parametrize(("inference", "rows"), [(None, 20), ("variational", 150)])
+def test_a_factor_model_agrees_with_a_gibbs_sampler(inference, rows):
     rng = np.random.default_rng(0)
-    user, arm = rng.integers(6, size=20), rng.integers(5, size=20)
+    user, arm = rng.integers(6, size=rows), rng.integers(5, size=rows)
     y = awkward.factor_outcomes(rng, awkward.users(user), arm)
     counts, sums = np.zeros((2, 6, 5))
     np.add.at(counts, (user, arm), 1), np.add.at(sums, (user, arm), y)
@@ -85,7 +86,9 @@ def test_a_factor_model_agrees_with_a_gibbs_sampler():
         u = given(v, counts, sums)
         v = given(u, counts.T, sums.T)
         draws.append(np.einsum("ca,cja->cj", u[:, 0], v))
-    agent = learned(bb.Model(awkward.factors, 5, awkward.users(range(6))), awkward.users(user), arm, y)
+    agent = learned(
+        bb.Model(awkward.factors, 5, awkward.users(range(6)), inference=inference), awkward.users(user), arm, y
+    )
     assert_close(agent, np.mean(draws[100:], (0, 1)), np.std(draws[100:], (0, 1)), {"user": "a"}, within=0.15)
 
 
