@@ -1,6 +1,7 @@
 """Every use of a JAX or XLA name that is not a documented interface. Each has a test that fails if JAX changes it."""
 
 import functools
+import os
 from collections.abc import Callable
 
 import jax
@@ -9,13 +10,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxlib import xla_client
 from jaxtyping import Array, PyTree
 
-from bayesbandits.linalg import CORES
-
 # The mark in `as_one_kernel` and the option below are used only with the versions of JAX that the tests have run on.
 CAN_MARK_KERNELS = jax.__version_info__ < (0, 13)
 _WITHOUT_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # On a single core, YNNPACK's kernels hold memory until their program ends, which in a long loop comes to gigabytes.
-FOR_LONG_LOOPS = _WITHOUT_YNNPACK if CORES == 1 and CAN_MARK_KERNELS else None
+FOR_LONG_LOOPS = _WITHOUT_YNNPACK if os.process_cpu_count() == 1 and CAN_MARK_KERNELS else None
 
 
 def has_started() -> bool:

@@ -104,10 +104,11 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
     def moved_to(self, belief: MixtureBelief, prior: MixtureBelief) -> MixtureBelief:
         moved = _in_turn(belief, lambda each: _ONE.moved_to(each, prior.leading))
         prior = prior.replace(retired=belief.retired)
-        moved = prior.replace(stacked=moved.stacked, node_weights=moved.node_weights, gained=moved.gained)
         if len(prior.gained) == len(moved.gained):
-            return moved
-        return prior.replace(stacked=jax.tree.map(lambda part: part[None], moved.leading.replace(arms=None)))
+            return prior.replace(stacked=moved.stacked, node_weights=moved.node_weights, gained=moved.gained)
+        # A belief of the new size has another number of components. The likeliest serve until the next refit.
+        kept = jnp.resize(jnp.argsort(-moved.weights), len(prior.gained))
+        return prior.replace(stacked=jax.tree.map(lambda part: part[kept], moved.stacked))
 
     @compiled_method
     def summarise(self, belief: MixtureBelief, rows: Rows) -> Quadratic:

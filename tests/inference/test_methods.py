@@ -260,6 +260,16 @@ def test_a_spread_for_each_of_many_brands_is_learned_and_takes_a_new_brand():
     np.testing.assert_allclose([(found["mean"] - mean) / sd, found["sd"] / sd - 1], 0, atol=0.15)
 
 
+def test_a_mixture_that_outgrows_its_components_keeps_what_it_knew(monkeypatch):
+    model = MODELS["mixture"]
+    belief = (history := model.history()).learn(model.prior(), model.rows(None, [0] * 100, [2.0] * 100))
+    monkeypatch.setattr("bayesbandits.inference.mixture._MOST_NUMBERS", 0)
+    moved = history.moved_to(belief, bb.Model(pooled, 13).prior())
+    mean, sd = map(np.asarray, moved.predict(NOTHING)[0])
+    assert len(moved.gained) == 1 and mean[[0, 12]] == pytest.approx([2, 0], abs=0.03)
+    assert sd[0] == pytest.approx(0.1, rel=0.05)
+
+
 def test_a_non_centred_spread_is_still_learned_once_rows_are_folded():
     model, rng = MODELS["mixture"], np.random.default_rng(0)
     belief, history = model.prior(), model.history()
