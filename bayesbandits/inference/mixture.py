@@ -107,7 +107,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         if len(prior.gained) == len(moved.gained):
             return prior.replace(stacked=moved.stacked, node_weights=moved.node_weights, gained=moved.gained)
         # A belief of the new size has another number of components. The likeliest serve until the next refit.
-        kept = jnp.resize(jnp.argsort(-moved.weights), len(prior.gained))
+        kept = jnp.resize(jnp.argsort(-moved.weights), prior.gained.shape)
         return prior.replace(stacked=jax.tree.map(lambda part: part[kept], moved.stacked))
 
     @compiled_method
