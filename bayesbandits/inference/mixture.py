@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Params, Quadratic, Scalar
 from bayesbandits.beliefs.mixture import MixtureBelief
+from bayesbandits.beliefs.normal import Marginal
 from bayesbandits.beliefs.structure import Hyper, HyperEvidence, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import hyper as hyperparameters
@@ -31,8 +32,8 @@ from bayesbandits.numerics import compiled_method, normal_quadrature, padded_siz
 _ONE = Variational()
 # A belief with more numbers than this has a single component, since memory is then what limits it.
 _MOST_NUMBERS = 2**20
-# The least and the most nodes for many hyperparameters.
-_SCATTERED = (16, 128)
+# The least scattered nodes, which are also enough to place more.
+_FEWEST = 16
 _FEW_ROWS = 128
 # The share of the hyperparameters' sd that `sample` draws smoothly, so that they do not come in a few values.
 _SMOOTHING = 0.45
@@ -56,7 +57,9 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
     def update(self, belief: MixtureBelief, row: Rows) -> MixtureBelief:
         stacked, log_density = belief.each(lambda component: _ONE.updated(component, row))
         gained = belief.gained + log_density
-        return belief.replace(stacked=stacked.replace(arms=None), gained=gained - gained.max())
+        belief = belief.replace(stacked=stacked.replace(arms=None), gained=gained - gained.max())
+        keeps_weights = belief.structure.has_many_hypers and belief.structure.indices == 1
+        return _as_if_reweighted(belief, row, jax.nn.softmax(log_density)) if keeps_weights else belief
 
     def healthy(self, belief: MixtureBelief) -> Bool[Array, ""]:
         return belief.each(_ONE.healthy).all() & jnp.isfinite(belief.weights.sum())
@@ -182,7 +185,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
             standard = _scattered_nodes(central.structure, numbers)
             # Few rows leave the marginal far from normal, and make each fit cheap.
             is_short = rows is not None and len(standard) > 1 and jnp.count_nonzero(rows.weight) <= _FEW_ROWS
-            fewest = stratified_noise(_SCATTERED[0], central.hyper.size)
+            fewest = stratified_noise(_FEWEST, central.hyper.size)
             noise = jnp.where(is_short, standard, np.resize(fewest, (max(len(standard), len(fewest)), fewest.shape[1])))
             mean, sd = hyper_slopes.fitted(slope, earlier, noise, jnp.where(is_short, len(noise), len(fewest)), frozen)
             hypers = mean + sd * standard
@@ -199,6 +202,24 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
 
 
 _refitted = jax.jit(Mixture._refitted, static_argnums=0, compiler_options=FOR_LONG_LOOPS)
+
+
+def _as_if_reweighted(belief: MixtureBelief, row: Rows, weights: Array) -> MixtureBelief:
+    """The belief with all components tilted, so that the row's index has the mean that these weights would give it."""
+    play = belief.structure.weighted_play(belief.arms, row)[1]
+
+    def marginal(component: ApproximateBelief) -> Marginal:
+        return component.marginal(play, component.gaussian.block(row.arm))
+
+    mean, variance = belief.each(lambda each: (marginal(each).mean[0], marginal(each).covariance[0, 0]))
+    pull = jnp.nan_to_num((weights @ mean - mean.mean()) / variance.mean(), posinf=0, neginf=0)
+
+    def tilted(component: ApproximateBelief) -> ApproximateBelief:
+        _, on_shared, on_own = marginal(component).design
+        gaussian = component.gaussian.tilted(row.arm, on_shared[0], on_own[0], pull, jnp.zeros(()))
+        return component.replace(gaussian=gaussian, arms=None)
+
+    return belief.replace(stacked=belief.each(tilted))
 
 
 def _in_turn(belief: MixtureBelief, change: Callable[[ApproximateBelief], ApproximateBelief]) -> MixtureBelief:
@@ -223,13 +244,12 @@ def _follows_slope(structure: Structure) -> bool:
 def _scattered_nodes(structure: Structure, numbers: int) -> np.ndarray:
     """Equally weighted points with the mean and variances of a standard normal.
 
-    A few serve where an arm depends on its own group's spread. A sum over many shared effects, each with its own
-    scale, takes more.
+    The more hyperparameters, the more points it takes to keep them from moving together by chance.
     """
     if numbers > _MOST_NUMBERS:
         return np.zeros((1, structure.hypers))
-    pairs = min(structure.hypers, len(structure.shared_names), _MOST_NUMBERS // numbers)
-    return stratified_noise(int(np.clip(2 * pairs, *_SCATTERED)), structure.hypers)
+    pairs = min(64 if structure.hypers > 64 else 32 if structure.has_many_hypers else 0, _MOST_NUMBERS // numbers)
+    return stratified_noise(max(2 * pairs, _FEWEST), structure.hypers)
 
 
 def _nodes(dimensions: int) -> tuple[np.ndarray, np.ndarray]:
