@@ -149,7 +149,7 @@ def exact_regrets(task: Task, rounds: int, runs: int, seed: int) -> np.ndarray:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = common.parser(__doc__).parse_args(argv)
-    rounds, runs, lines = *((20, 2) if args.quick else (1000, 300)), []
+    rounds, runs, lines = *((20, 2) if args.quick else (1000, 1500)), []
     for name, task in list(TASKS.items())[: 1 if args.quick else None]:
         model = task.env.model
         models = {"default": model} | (
