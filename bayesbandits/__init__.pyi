@@ -31,6 +31,7 @@ from .planners.information_directed import InformationDirected as InformationDir
 from .planners.lookahead import Lookahead as Lookahead
 from .planners.protocol import Planner as Planner
 from .planners.protocol import Situation as Situation
+from .planners.soft_lookahead import SoftLookahead as SoftLookahead
 from .planners.thompson import Thompson as Thompson
 from .planners.ucb import UCB as UCB
 from .planners.value_iteration.planner import ValueIteration as ValueIteration

@@ -45,18 +45,17 @@ def figure_1(args: Any) -> None:
 
 
 def figure_3(args: Any) -> None:
-    """How often each arm is chosen in 1,000 tries at one decision."""
+    """Each arm's chance of being chosen in one decision."""
     model = bb.Model(two_posteriors, arms=2, context=2)
     figure, (ax,) = common.panels()
     rows = []
     for offset, (name, planner) in zip((-0.2, 0.2), [("LinUCB", bb.UCB(1.0)), ("LinTS", bb.Thompson())], strict=True):
-        chosen = bb.Agent(model, planner, seed=args.seed).choose_many([CONTEXT] * 1000).arm
-        shares = np.bincount(chosen, minlength=2) / len(chosen)
+        shares = bb.Agent(model, planner).probabilities([CONTEXT])[0]
         ax.bar_label(ax.bar(np.arange(2) + offset, shares, 0.4, label=name), fmt="%.3f")
         rows.append([name, *shares])
     arms = ["arm 0: higher mean", "arm 1: less certain"]
     ax.set_xticks([0, 1], arms)
-    ax.set_ylabel("share of 1,000 choices")
+    ax.set_ylabel("share of choices")
     ax.legend(frameon=False)
     common.save_figure(args.out, "shumway_figure_3", figure)
     common.write_table(args.out, "shumway_figure_3", ["share of choices", *arms], rows)

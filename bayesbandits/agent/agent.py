@@ -9,7 +9,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesbandits.agent import deciding, identity, inputs, observing, reports, saving, snapshot, updating, windows
+from bayesbandits.agent import (
+    deciding,
+    identity,
+    inputs,
+    observing,
+    reports,
+    saving,
+    snapshot,
+    updating,
+    waiting,
+    windows,
+)
 from bayesbandits.agent.access import Access, open_store
 from bayesbandits.agent.decision import Decision, Decisions
 from bayesbandits.agent.saving import Place
@@ -26,7 +37,7 @@ from bayesbandits.inference.history import History
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
 from bayesbandits.planners.protocol import Planner
-from bayesbandits.planners.thompson import Thompson
+from bayesbandits.planners.soft_lookahead import SoftLookahead
 from bayesbandits.runtime import batches
 from bayesbandits.storage.events import StateReplaced
 
@@ -39,7 +50,7 @@ class Agent:
 
     Args:
         model: A `bb.Model`, or one from `bb.models`.
-        planner: How to choose; by default `bb.Thompson()`.
+        planner: How to choose; by default `bb.SoftLookahead()`.
         seed: The same seed, calls and outcomes give the same decisions.
         expire_after: How long a decision waits for its outcome. Without it, for ever.
         default_outcome: What a decision counts as if no outcome came, such as 0 for no click. Every decision is then
@@ -92,7 +103,7 @@ class Agent:
             return decision
 
     def choose_many(self, contexts: TableLike, available: TableLike = None) -> Decisions:
-        """Choose for many rows at once, with an independent draw for each.
+        """Choose for many rows at once, each as if it were asked for after the one before.
 
         Args:
             contexts: A context for each row; for a model without one, the number of rows.
@@ -252,6 +263,35 @@ class Agent:
             return np.empty((0, len(arms.labels)))
         return batches.probabilities(planner, situation)[:, arms.positions]
 
+    def allocation(self, n: int, context: TableLike = None, available: Collection[Label] | None = None) -> pd.Series:
+        """Each arm's expected share of the next `n` decisions, for a team that splits its traffic elsewhere.
+
+        It decides nothing. The shares allow for `n`: a small batch may all go to the arm that is most worth trying,
+        where a large one is spread.
+
+        Args:
+            n: How many decisions will be made before more outcomes are learned.
+            context: As for `choose`.
+            available: The labels to share among; by default all.
+
+        Returns:
+            The shares by arm, which add up to 1.
+
+        Example:
+            >>> import bayesbandits as bb
+            >>> bb.Agent(bb.models.bernoulli(["a", "b"])).allocation(1000).round(2).to_dict()
+            {'a': 0.5, 'b': 0.5}
+        """
+        n = whole_number(n, "n", least=1)
+        with self._access as state:
+            arms, live = state.arms, state.learner.live
+            offer = arms.everything if available is None else arms.offer(available)
+            request, belief = Request(inputs.one_round(state, context), offer.mask), windows.belief(state)
+            state.learner.model.check_contexts(*request)
+            planner, situation = live.planner, live.situation(request)._replace(belief=belief)
+        shares = batches.allocation(planner, situation, n)[arms.positions]
+        return pd.Series(shares, pd.Index(arms.labels, name="arm"), name="share")
+
     def decisions(self) -> pd.DataFrame:
         """The ledger: `id`, `time`, `arm`, `propensity`, `status`, `outcome`, `available` and the context's columns.
 
@@ -292,7 +332,7 @@ class Agent:
         with self._access as state:
             state.learner.flush()
             live = state.learner.live
-            return live.planner.describe(live.plan, live.current()[1])
+            return live.planner.describe(live.plan, live.current()[1].state)
 
     @property
     def model(self) -> BaseModel:
@@ -318,6 +358,7 @@ class Agent:
             windows.tick(state)
             state.learner.flush()
             state.learner.attach(identity.check_planner(planner), state.learner.live.current()[0])
+            waiting.recount(state)
             state.record(StateReplaced(reason="another planner"))
 
     @property
@@ -462,7 +503,7 @@ def _new(
     model: object, planner: Planner | None, seed: int | None, settings: Settings, clock: Clock | None
 ) -> AgentState:
     refuse_if_forked()
-    planner = Thompson() if planner is None else planner
+    planner = SoftLookahead() if planner is None else planner
     state = AgentState.new(identity.check_model(model), identity.check_planner(planner), settings, clock)
     state.reseed(seed)
     return state

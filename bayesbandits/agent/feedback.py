@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bayesbandits.agent import archive
+from bayesbandits.agent import archive, waiting
 from bayesbandits.agent.ledger import present
 from bayesbandits.agent.state import AgentState
 from bayesbandits.data import BadCell
@@ -31,6 +31,8 @@ def learn_one(state: AgentState, row: int, status: int, outcomes: Sequence[float
     learned = Rows(context, position, state.arms.known.table.value.item(position), outcomes, weight, 1.0, time)  # type: ignore[type-var]
     learner.hold(Feedback(request, learned, (ledger.tag[row], ledger.number.item(row))))
     ledger.mark_one(row, status, outcomes)
+    if learner.live.sees_pending:
+        waiting.answered_one(state, row)
     if state.archive is not None or abs(outcomes[0]) > _EXTREME or (len(outcomes) > 1 and _has_extreme(outcomes)):
         learner.flush()
 
@@ -45,6 +47,7 @@ def learn(state: AgentState, rows: np.ndarray, statuses: np.ndarray, outcomes: n
         state.learner.learn(rows_of(state, rows, outcomes, played), when(state, rows), state.clock, requests)
         state.ledger.mark(rows, statuses, outcomes)
         state.ledger.played[rows] = played
+        waiting.answered(state, rows)
 
 
 def rows_of(state: AgentState, rows: np.ndarray, outcomes: np.ndarray, played: np.ndarray) -> Rows:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bayesbandits.agent import archive, feedback, updating, windows
+from bayesbandits.agent import archive, feedback, updating, waiting, windows
 from bayesbandits.agent.decision import parse_id
-from bayesbandits.agent.ledger import DEFAULTED, LEARNED
+from bayesbandits.agent.ledger import DEFAULTED, HELD, LEARNED
 from bayesbandits.agent.state import AgentState
 from bayesbandits.data.records import Rows
 from bayesbandits.storage import events
@@ -90,3 +90,4 @@ def _settled(state: AgentState, event: events.Settled, learning: bool) -> None:
     else:
         ledger.mark(rows, statuses, outcomes)
         ledger.played[rows] = played
+        waiting.closed(state, rows[statuses > HELD])

@@ -30,7 +30,7 @@ def one_round(state: AgentState, given: object) -> np.ndarray:
     schema = state.base.schema
     if schema.is_many(given, state.arms.live):
         raise ValueError(
-            "predict takes one round's context, and this table has several rows; call it for each row. If the rows are "
+            "this takes one round's context, and this table has several rows; call it for each row. If the rows are "
             "the arms' own contexts, label them: pass a mapping from arm to row, or put the arms in a pandas index "
             "named 'arm'"
         )

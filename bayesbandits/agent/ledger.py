@@ -92,7 +92,7 @@ class Ledger:
         position: int,
         available: Lineup | None,
         context: np.ndarray,
-        source: Source | None,
+        source: Source | float,
     ) -> int:
         """Record the next decision, and return its index."""
         if self.size == len(self.number):
@@ -100,7 +100,8 @@ class Ledger:
         row = self.size
         self.number[row], self.tag[row], self.time[row], self.round[row] = self.made, tag, time, round
         self.arm[row], self.position[row], self.available[row] = arm, position, available
-        self.context[row], self.source[row] = context, source
+        self.context[row] = context
+        (self.propensity if type(source) is float else self.source)[row] = source
         self.size, self.made = row + 1, self.made + 1
         return row
 
@@ -113,11 +114,16 @@ class Ledger:
             getattr(self, name)[self.size : self.size + count] = values
         self.size, self.made = self.size + count, max(self.made, int(numbers.max(initial=-1)) + 1)
 
+    def index_from(self, number: int) -> int:
+        """The index of the first decision with this number or a later one."""
+        row = number - self.made + self.size
+        if 0 <= row < self.size and self.number.item(row) == number:
+            return row
+        return int(self.number[: self.size].searchsorted(number))
+
     def find(self, number: int, tag: str) -> int:
         """A decision's index, or -1."""
-        row = number - self.made + self.size
-        if not (0 <= row < self.size and self.number.item(row) == number):
-            row = int(self.number[: self.size].searchsorted(number))
+        row = self.index_from(number)
         return row if row < self.size and self.number.item(row) == number and self.tag[row] == tag else -1
 
     def find_many(self, numbers: np.ndarray, tags: np.ndarray | str) -> np.ndarray:
@@ -175,7 +181,7 @@ class Ledger:
 
     def made_from(self, number: int) -> np.ndarray:
         """The indices of the decisions from this number on."""
-        return np.arange(self.number[: self.size].searchsorted(number), self.size)
+        return np.arange(self.index_from(number), self.size)
 
     def columns(self, rows: np.ndarray) -> Columns:
         """These rows, with their propensities worked out."""

@@ -17,6 +17,7 @@ PLANNERS = {
     "Gittins": "gittins:Gittins",
     "InformationDirected": "information_directed:InformationDirected",
     "Lookahead": "lookahead:Lookahead",
+    "SoftLookahead": "soft_lookahead:SoftLookahead",
     "Thompson": "thompson:Thompson",
     "UCB": "ucb:UCB",
     "ValueIteration": "value_iteration.planner:ValueIteration",

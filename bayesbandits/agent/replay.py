@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesbandits.agent import archive, identity, snapshot
+from bayesbandits.agent import archive, identity, snapshot, waiting
 from bayesbandits.agent.arm_set import ArmSet
 from bayesbandits.agent.ledger import Columns
 from bayesbandits.agent.settings import length
@@ -67,6 +67,7 @@ def replayed(
     _warn_if_partial(learner.learned, _learned(contents), left_out)
     learner.attach(planner or identity.stored_planner(contents.snapshot.learner["planner"], None), belief)
     state.use(learner)
+    waiting.recount(state)
     return state
 
 
@@ -133,7 +134,7 @@ def _blocks(log: EventLog, last: int, reader: archive.Reader) -> Iterator[_Logge
 
 def _learned_rows(log: EventLog, last: int, reader: archive.Reader) -> Iterator[tuple[int, _Logged]]:
     """Rows as they were learned, each with the position of the event that dated it."""
-    waiting: dict[str, tuple[int, events.Decisions, int]] = {}
+    decided: dict[str, tuple[int, events.Decisions, int]] = {}
     for position, event in log.every_event(0, last):
         if isinstance(event, events.RowsLearned):
             outcomes = archive.outcome_table(event.outcomes, reader.outcomes)
@@ -144,18 +145,18 @@ def _learned_rows(log: EventLog, last: int, reader: archive.Reader) -> Iterator[
             )
         elif isinstance(event, events.Decisions):
             event.contexts = reader.contexts(event.contexts, position)
-            waiting |= {id: (position, event, at) for at, id in enumerate(event.ids)}
+            decided |= {id: (position, event, at) for at, id in enumerate(event.ids)}
         elif isinstance(event, events.Settled) and (
-            taught := [at for at in _teaching(event) if event.ids[at] in waiting]
+            taught := [at for at in _teaching(event) if event.ids[at] in decided]
         ):
             _, outcomes, played = archive.outcome_columns(event, reader.outcomes)
-            sources = [waiting[event.ids[at]] for at in taught]
+            sources = [decided[event.ids[at]] for at in taught]
             found = [_decision(*source, played[at], reader) for at, source in zip(taught, sources, strict=True)]
             arms, contexts, times, rounds = zip(*found, strict=True)
             rest = np.array(contexts), outcomes[taught], np.ones(len(taught)), np.array(times), np.array(rounds, float)
             yield min(source[0] for source in sources), _Logged(np.fromiter(arms, object), *rest)
         for id in event.keys:
-            waiting.pop(id, None)
+            decided.pop(id, None)
 
 
 def _decision(

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from bayesbandits import step
-from bayesbandits.agent import archive, following, identity, migration, named
+from bayesbandits.agent import archive, following, identity, migration, named, waiting
 from bayesbandits.agent.arm_set import ArmSet
 from bayesbandits.agent.ledger import Columns, Ledger, joined
 from bayesbandits.agent.row_ids import IdSet
@@ -24,7 +24,7 @@ from bayesbandits.data.records import Label
 from bayesbandits.inference.protocol import Inference
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64, named_leaves, with_named_leaves
-from bayesbandits.planners.protocol import Planner
+from bayesbandits.planners.protocol import Memory, Planner
 from bayesbandits.runtime.learner import Learner
 from bayesbandits.runtime.packing import Packing
 from bayesbandits.storage import events
@@ -98,7 +98,7 @@ def snapshot_of(state: AgentState) -> events.Snapshot:
     """An agent's state, without its closed decisions and the ids of its rows."""
     learner, ledger, arms = state.learner, state.ledger, state.arms
     learner.flush()
-    (belief, planner_state), plan, opened = learner.live.current(), learner.live.plan, ledger.open_rows()
+    (belief, memory), plan, opened = learner.live.current(), learner.live.plan, ledger.open_rows()
     return events.Snapshot(
         arms={"known": arms.known.to_data(), "retired": arms.retired, "original": arms.original},
         learner={
@@ -110,7 +110,8 @@ def snapshot_of(state: AgentState) -> events.Snapshot:
             "planner": identity.describe_planner(learner.planner),
             "plan": named_leaves(plan),
             "plan_structure": _structure(plan, belief),
-            "state": named_leaves(planner_state),
+            "state": named_leaves(memory.state),
+            "pending": named_leaves(memory.pending),
         },
         open_decisions=archive.archived(ledger.columns(opened), state.base.outcomes).fields(),
         open_positions=ledger.position[opened].tolist(),
@@ -122,6 +123,7 @@ def snapshot_of(state: AgentState) -> events.Snapshot:
         files=dict(state.files),
         titles=list(state.base.schema.titles),
         notes=dict(state.notes),
+        waiting=dataclasses.asdict(state.waiting) if learner.live.sees_pending else None,
     )
 
 
@@ -151,6 +153,10 @@ def around(contents: Contents, base: BaseModel, learner: Learner, closed: Column
     state.writers, state.files, state.loaded_row_ids = dict(snapshot.writers), dict(snapshot.files), None
     state.notes.update(snapshot.notes)
     state.name_context(tuple(snapshot.titles))
+    if snapshot.waiting is None:
+        waiting.recount(state)
+    else:
+        state.waiting = waiting.Waiting(**snapshot.waiting)
     catch_up(state, contents.later, contents.head, reader, learning)
     return state
 
@@ -200,13 +206,16 @@ def _learner(
     prior = model.prior()
     belief = filled(prior, "belief", "model", prior.inference)
 
-    def solved(planner: Planner) -> tuple[PyTree, PyTree]:
+    def solved(planner: Planner) -> tuple[PyTree, Memory]:
         try:
             template = named.built(stored["plan_structure"], belief)
         except Unstorable:
             template = step.plan_for(planner, belief, model.schema.width, progress=True)
         plan = filled(template, "plan", "planner")
-        return plan, filled(planner.start(plan, belief), "state", "planner")
+        state, pending = step.start(planner, plan, belief, model.schema.width)
+        # Where none are stored, they are counted from the ledger.
+        pending = filled(pending, "pending", "planner") if pending is not None and stored.get("pending") else pending
+        return plan, Memory(filled(state, "state", "planner"), pending)
 
     learner = Learner(model, model.history().load(stored["history"]), half_life, stored["aged_to"])
     learner.attach(identity.stored_planner(stored["planner"], planner), belief, solved)

@@ -13,6 +13,7 @@ from bayesbandits.agent.notes import Notes
 from bayesbandits.agent.row_ids import IdSet
 from bayesbandits.agent.settings import Settings, by_clock, length, stream
 from bayesbandits.agent.timeline import Clock, Pauses, Timeline, seconds
+from bayesbandits.agent.waiting import Waiting
 from bayesbandits.data import outcomes
 from bayesbandits.data.records import Label, Rows
 from bayesbandits.data.titles import titles_in
@@ -46,7 +47,7 @@ class AgentState:
         self.use(learner)
         self.tag = new_tag()
         self.reseed(None)
-        self.notes = Notes()
+        self.notes, self.waiting = Notes(), Waiting()
         self.round, self.pauses, self.timeline = 0, Pauses(), Timeline.starting(now)
         self.read_clock: Clock | None = None
         # For each tag that has decided, in this process or before it was saved: one past its last number.

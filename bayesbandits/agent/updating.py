@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from bayesbandits.agent import archive, feedback, inputs, observing, windows
+from bayesbandits.agent import archive, feedback, inputs, observing, waiting, windows
 from bayesbandits.agent.decision import parse_id
 from bayesbandits.agent.ledger import EXPIRED, FAILED, LEARNED, PENDING
 from bayesbandits.agent.row_ids import IdSet, hashed
@@ -105,6 +105,7 @@ class Intake:
         taken = rounds_taken()
         learner.replace(revised, history, state.clock + taken * (not state.forgets_by_clock), history.count - count)
         pass_rounds(state, taken)
+        waiting.logged(state, max(taken, history.count - count))
         if state.journal is not None:
             state.journal += archive.latest_row_events(state, history.count - count)
             state.journal.append(events.StateReplaced(reason="a log was summed up"))
@@ -115,6 +116,7 @@ class Intake:
         if self._superseded:
             rows = np.array(list(self._superseded))
             state.ledger.mark(rows, LEARNED, np.array(list(self._superseded.values())))
+            waiting.closed(state, rows)
             feedback.record(state, events.Superseded, rows)
         if len(self._ids) or files:
             identify(state, event := events.RowsIdentified(ids=self._ids.hashes(), files=files or {}))
@@ -160,6 +162,7 @@ def learn_rows(state: AgentState, rows: Rows, rounds: np.ndarray, taken: int) ->
     when, clock = (rows.time, state.now) if state.forgets_by_clock else (rounds, state.round + taken)
     state.learner.learn(rows, when, clock)
     pass_rounds(state, taken)
+    waiting.logged(state, taken)
 
 
 def pass_rounds(state: AgentState, count: int) -> None:

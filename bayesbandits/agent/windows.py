@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bayesbandits.agent import feedback
+from bayesbandits.agent import feedback, waiting
 from bayesbandits.agent.ledger import DEFAULTED, EXPIRED, FAILED, HELD, LEARNED, Columns
 from bayesbandits.agent.state import AgentState
 from bayesbandits.beliefs.protocol import Belief
@@ -27,6 +27,8 @@ def tick(state: AgentState, upcoming: int = 0) -> None:
     if state.forgets and state.learner.is_due_to_age(state.clock):
         state.learner.age(state.clock)
         state.record(events.Aged(to=state.clock))
+    if state.learner.live.sees_pending:
+        waiting.drop_stale(state)
     if state.expires_by_clock:
         rows = ledger.overdue(ledger.time, timeline.sure - state.window)
     elif upcoming and state.expires_by_rounds:
@@ -115,6 +117,7 @@ def _close(state: AgentState, rows: np.ndarray) -> None:
     ledger, default = state.ledger, state.default_outcomes
     if default is None:
         ledger.mark(rows, EXPIRED, np.nan)
+        waiting.closed(state, rows)
         feedback.record(state, events.Closed, rows)
         return
     if len(rows) > _FEW_ROWS:

@@ -18,6 +18,10 @@ class BetaBelief(RateBelief):
 
     single_trials: bool = static()
 
+    @property
+    def rows_seen(self) -> Float[Array, ""] | None:
+        return self.counts.sum() if self.single_trials else None
+
     def beta_counts(self) -> tuple[PerArm, PerArm] | None:
         return self.shapes if self.single_trials else None
 

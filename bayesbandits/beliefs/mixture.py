@@ -33,6 +33,10 @@ class MixtureBelief(Parametric):
         return self.component(jnp.argmax(self.weights))
 
     @property
+    def rows_seen(self) -> Float[Array, ""]:
+        return self.stacked.seen[0]
+
+    @property
     def values_per_arm(self) -> int:
         return self.gained.shape[-1] * (self.stacked.gaussian.shared.shape[-1] + self.structure.own)
 

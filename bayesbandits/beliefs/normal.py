@@ -116,6 +116,10 @@ class NormalBelief(Parametric):
         return self.log_likelihood_at_index(self.hyper, context, scores, outcome)
 
     @property
+    def rows_seen(self) -> Scalar:
+        return self.seen
+
+    @property
     def exact_scores(self) -> bool:
         return self.structure.reward_indices <= 1
 

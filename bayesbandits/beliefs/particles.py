@@ -163,6 +163,10 @@ class ParticleBelief(Parametric):
         return self.structure.unconstrained()
 
     @property
+    def rows_seen(self) -> Scalar:
+        return jnp.asarray(self.count, float)
+
+    @property
     def values_per_arm(self) -> int:
         return self.weights.shape[-1]
 

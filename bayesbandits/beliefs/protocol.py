@@ -162,6 +162,11 @@ class Belief(abc.ABC):
         return None
 
     @property
+    def rows_seen(self) -> Float[Array, ""] | None:
+        """About how many rows it has learned and not forgotten, if it knows. Planners expect as many again."""
+        return None
+
+    @property
     def exact_scores(self) -> bool:
         """Whether `draw` is exactly `rewards` applied to a draw from `scores`."""
         return False

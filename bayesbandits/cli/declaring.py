@@ -25,6 +25,7 @@ from bayesbandits.planners.protocol import Planner
 
 _MODELS = ("linear", "logistic", "poisson", "bernoulli", "neural")
 _PLANNERS = {
+    "soft-lookahead": "SoftLookahead",
     "thompson": "Thompson",
     "ucb": "UCB",
     "epsilon-greedy": "EpsilonGreedy",

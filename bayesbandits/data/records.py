@@ -121,8 +121,9 @@ class Status(enum.IntEnum):
 
 
 class Info(NamedTuple):
-    """What a decision leaves to inspect. Its propensity costs more, so `step.propensity` gives that on demand."""
+    """What a decision leaves to inspect."""
 
     arm: Int[Array, ""]  # -1 unless the status is OK
     scores: Float[Array, " arms"]
     status: Int[Array, ""]
+    propensity: Float[Array, ""]  # NaN where it costs more than the decision; `step.propensity` then gives it

@@ -23,8 +23,9 @@ class Env(abc.ABC):
     """An environment for `simulate`. Subclass it, give it a `model`, and define `step`, `rewards` and `outcome`.
 
     The methods are traced by JAX in float64, so they must be pure. A *world* is any pytree of arrays: one run's
-    hidden truth and whatever changes from round to round. It never sees the arm that was played, which is what
-    lets every planner face the same instances, contexts and noise. Arms are positions, and contexts are encoded.
+    hidden truth and whatever changes from round to round. Unless it defines `react`, it never sees the arm that
+    was played, so every planner faces the same instances, contexts and noise. Arms are positions, and contexts are
+    encoded.
 
     Attributes that are arrays reach compiled code as data. All others are settings: environments of one class
     whose settings are equal share their compiled code.
@@ -74,6 +75,10 @@ class Env(abc.ABC):
         """Draw one run's world."""
         return None
 
+    def start_run(self, key: PRNGKeyArray, run: Array) -> PyTree:
+        """The world of the run with this number, counted from 0. Define it in place of `start` to play listed cases."""
+        return self.start(key)
+
     @abc.abstractmethod
     def step(self, world: PyTree, key: PRNGKeyArray, round: Array) -> tuple[PyTree, Context]:
         """Move to a round, counted from 0. Returns the world, in unchanged shapes, and that round's context."""
@@ -85,6 +90,13 @@ class Env(abc.ABC):
     @abc.abstractmethod
     def outcome(self, world: PyTree, context: Context, arm: Array, key: PRNGKeyArray) -> Array | Mapping[str, Array]:
         """Draw the outcome of playing `arm`. Several go in a mapping by name, with NaN for one that is absent."""
+
+    def react(self, world: PyTree, context: Context, arm: Array, outcome: Array | Mapping[str, Array]) -> PyTree:
+        """The world after a play, such as with less stock or a more tired audience. By default it is unchanged.
+
+        Regret is then against the best arm in the world that each planner has made, so compare planners by `reward`.
+        """
+        return world
 
     def available(self, world: PyTree, context: Context) -> Bool[Array, " arms"]:
         """The arms that may be played in this round."""

@@ -1,6 +1,7 @@
 """The rows behind a belief, and the schedule on which it is refitted to them."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -41,6 +42,11 @@ def next_checkpoint(count: int) -> int:
     while checkpoint <= count:
         checkpoint += checkpoint // 2
     return checkpoint
+
+
+def _is_large(batch: int, held: int) -> bool:
+    """A small batch beside a long history is learned row by row, so that its cost depends only on its own size."""
+    return 16 * batch >= held
 
 
 def padded(rows: Rows) -> Rows[np.ndarray]:
@@ -126,12 +132,16 @@ class History:
         """Record rows that the belief has already learned."""
         self._store(rows, None)
 
-    def checkpoints(self, rounds: int) -> list[int]:
-        """After how many of this many more rows the belief is scheduled to be refitted."""
-        counts = [self.count]
-        while (count := next_checkpoint(counts[-1])) < self.count + rounds and self._can_refit(count - self.count):
-            counts.append(count)
-        return [count - self.count for count in counts[1:]]
+    def checkpoints(self, rounds: int, batch: int = 1) -> list[int]:
+        """After how many of this many more rows, in batches of this size, the belief is scheduled to be refitted."""
+        counts = [0]
+        while True:
+            last = counts[-1]
+            batches = math.ceil((next_checkpoint(self.count + last) - self.count - last) / batch)
+            more = last + batch * (1 if batch > 1 and _is_large(batch, self._held + last) else batches)
+            if more >= rounds or not self._can_refit(more):
+                return counts[1:]
+            counts.append(more)
 
     def refit_due(self, drifted: ArrayLike = False) -> bool:
         """Whether to refit the belief now: on schedule, or after it has drifted if that is affordable."""
@@ -157,8 +167,7 @@ class History:
         rows, count = Rows._make(map(np.asarray, rows)), len(rows.arm)
         if not count:
             return belief
-        # A small batch beside a long history is learned row by row, so that its cost depends only on its own size.
-        if self._can_refit(count) and (16 * count >= self._held or self.count + count >= self.due):
+        if self._can_refit(count) and (_is_large(count, self._held) or self.count + count >= self.due):
             belief = checked(self.inference.refit(belief, padded(Rows.joined([self.rows, rows])), self.folded))
             self._store(rows, belief)
             self._note_refit(belief)

@@ -34,6 +34,7 @@ class Gittins(HorizonPlanner):
     """
 
     randomised: ClassVar[bool] = False
+    sees_pending: ClassVar[bool] = True
 
     def solve(self, belief: Belief, width: int, progress: bool) -> BetaIndex | None:
         counts = belief.beta_counts()

@@ -1,6 +1,7 @@
 """Information-directed sampling, in its variance-based form."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,8 @@ class InformationDirected(Planner):
     """
 
     draws: int = 128
+
+    sees_pending: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_setting(self, "draws", whole_number, 8, _MOST_DRAWS)

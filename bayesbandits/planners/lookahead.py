@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayesbandits.beliefs.best import best_arms
-from bayesbandits.beliefs.protocol import Belief, Context, PerArm, Scores
+from bayesbandits.beliefs.protocol import Belief, PerArm, Scores
 from bayesbandits.numerics import pytree, static
 from bayesbandits.planners.backup import expected_gain
 from bayesbandits.planners.gaps import TINY, Gaps, first, gaps_to_leader
@@ -48,7 +48,7 @@ class Lookahead(HorizonPlanner):
     Attributes:
         horizon: The number of decisions left, if that is known.
         discount: The discount factor per decision, in place of a horizon. With neither, it plans for 400 decisions,
-            or for as many as it has made once that is more.
+            or for as many as the belief has rows, pending ones included, once that is more.
 
     Example:
         >>> import bayesbandits as bb
@@ -59,6 +59,7 @@ class Lookahead(HorizonPlanner):
     """
 
     randomised: ClassVar[bool] = False
+    sees_pending: ClassVar[bool] = True
 
     def solve(self, belief: Belief, width: int, progress: bool) -> _Plan:
         return _Plan(width)
@@ -67,9 +68,22 @@ class Lookahead(HorizonPlanner):
         return _State(jnp.zeros((), int), jnp.ones(()), jnp.zeros((belief.n_arms, plan.width)))
 
     def scores(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
+        return self.worth(situation, gaps_to_leader(situation.belief, situation.context, situation.available))
+
+    def worth(self, situation: Situation, gaps: Gaps) -> PerArm:
+        """Each arm's reward plus the value of its information."""
         made, overlap, _ = situation.state
-        later, gain = (self.rounds_left(made) - 1) * overlap, 1 if self.discount is None else DISCOUNTED_GAIN
-        return worth_of_arms(situation.belief, situation.context, situation.available, later, gain)
+        later, gain = (self.later_rounds(situation, made)) * overlap, 1 if self.discount is None else DISCOUNTED_GAIN
+        return worth_of_arms(gaps, situation.available, later, gain)
+
+    def later_rounds(self, situation: Situation, made: Array) -> Float[Array, ""]:
+        """The decisions that can use what this one teaches."""
+        waiting = 0 if situation.pending is None else situation.pending.count.sum()
+        if self.horizon is not None:
+            # As many decisions as wait now will be made before this one's outcome is known.
+            return jnp.maximum(self.rounds_left(made) - 1 - jnp.where(made < self.horizon, waiting, 0), 0)
+        seen = situation.belief.rows_seen
+        return self.rounds_left(made if seen is None else seen + waiting) - 1
 
     def advance(self, situation: Situation, arm: Array) -> _State:
         (made, overlap, anchor), context = situation.state, situation.context
@@ -82,11 +96,8 @@ class Lookahead(HorizonPlanner):
         return _State(made + 1, overlap, jnp.where(made % _ANCHOR_ROUNDS == 0, context, anchor))
 
 
-def worth_of_arms(
-    belief: Belief, context: Context, available: Bool[Array, " arms"], later: Array, gain: float = 1
-) -> PerArm:
+def worth_of_arms(gaps: Gaps, available: Bool[Array, " arms"], later: Array, gain: float = 1) -> PerArm:
     """Each arm's reward plus the value of its information, when that can be used in `later` more rounds."""
-    gaps = gaps_to_leader(belief, context, available)
     worth = gaps.at_leader(gaps.reward) + gaps.mean
     if gaps.scores.own.size:
         own_sd = jnp.abs(gaps.slope) * gaps.own_variance / jnp.maximum(gaps.scores.sd, TINY)

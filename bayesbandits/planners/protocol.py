@@ -11,6 +11,7 @@ import xarray as xr
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs.best import share_of_best, summed_over_draws
+from bayesbandits.beliefs.pending import Pending
 from bayesbandits.beliefs.protocol import Belief, Context, PerArm
 from bayesbandits.data.records import Request
 
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
 
 # An estimated propensity p has a standard error of sqrt(p (1 - p) / PROPENSITY_DRAWS), at most 0.008.
 PROPENSITY_DRAWS = 4096
+
+
+class Memory(NamedTuple):
+    """What a driver carries from round to round, beside the belief."""
+
+    state: PyTree
+    pending: Pending | None = None
 
 
 class Situation(NamedTuple):
@@ -31,6 +39,8 @@ class Situation(NamedTuple):
         plan: What `Planner.solve` returned.
         state: What `Planner.start`, `advance` or `observe` returned last.
         key: A random key for this round. It is set only for `advance`.
+        pending: For a planner that `sees_pending`, the decisions that wait for their outcomes; `pending.count` has
+            each arm's. It is None where there can be none.
     """
 
     belief: Belief
@@ -39,11 +49,21 @@ class Situation(NamedTuple):
     plan: PyTree = None
     state: PyTree = None
     key: PRNGKeyArray | None = None
+    pending: Pending | None = None
 
     @classmethod
-    def of(cls, belief: Belief, request: Request, plan: PyTree, state: PyTree) -> Situation:
+    def of(cls, belief: Belief, request: Request, plan: PyTree, memory: Memory) -> Situation:
         """The situation in which a request arrives."""
-        return cls(belief, request.context, request.available, plan, state)
+        return cls(belief, request.context, request.available, plan, memory.state, None, memory.pending)
+
+    @property
+    def memory(self) -> Memory:
+        """The part that a decision may change."""
+        return Memory(self.state, self.pending)
+
+    def remembering(self, memory: Memory) -> Situation:
+        """This situation with that part replaced."""
+        return self._replace(state=memory.state, pending=memory.pending)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +75,8 @@ class Planner:
 
     Attributes:
         randomised: A class variable. Set it to False if `scores` ignores its key, which makes propensities exact.
+        sees_pending: A class variable. Set it to True to give `scores` and `probabilities` the belief as it will be
+            once the pending decisions have come out as predicted, so that a batch does not all try the same arm.
 
     Example:
         >>> import dataclasses
@@ -72,6 +94,7 @@ class Planner:
     """
 
     randomised: ClassVar[bool] = True
+    sees_pending: ClassVar[bool] = False
 
     def for_model(self, model: "BaseModel") -> Planner:
         """This planner, with any contexts or labels among its settings encoded as the model encodes them."""
@@ -99,8 +122,7 @@ class Planner:
         """Rank the arms: the available one with the highest score is played, and ties are broken at random."""
         if type(self).probabilities is Planner.probabilities:
             raise NotImplementedError(f"{type(self).__name__} must define scores() or probabilities()")
-        chances, pick = self.probabilities(situation, key), jax.random.fold_in(key, 1)
-        return jnp.log(jnp.maximum(chances, 1e-300)) + jax.random.gumbel(pick, chances.shape)
+        return drawn_scores(self.probabilities(situation, key), key)
 
     def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         """The chance of playing each arm, zero where it is not available. Override it where there is a formula."""
@@ -126,6 +148,11 @@ class Planner:
     def describe(self, plan: PyTree, state: PyTree) -> xr.Dataset:
         """What was solved and learned, for people to inspect."""
         return xr.Dataset()
+
+
+def drawn_scores(chances: PerArm, key: PRNGKeyArray) -> PerArm:
+    """Random scores, of which each arm's is the highest with its chance."""
+    return jnp.log(jnp.maximum(chances, 1e-300)) + jax.random.gumbel(jax.random.fold_in(key, 1), chances.shape)
 
 
 def check_setting[**P](

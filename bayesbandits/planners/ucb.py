@@ -31,6 +31,7 @@ class UCB(Planner):
     alpha: float | None = None
 
     randomised: ClassVar[bool] = False
+    sees_pending: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if self.alpha is not None:

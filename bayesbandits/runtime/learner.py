@@ -16,10 +16,9 @@ from bayesbandits.data.records import Request, Rows, Status
 from bayesbandits.inference.history import History, checked
 from bayesbandits.models.base import BaseModel
 from bayesbandits.numerics import in_float64
-from bayesbandits.planners.protocol import Planner
+from bayesbandits.planners.protocol import Memory, Planner
 from bayesbandits.runtime import batches
 from bayesbandits.runtime.live import Feedback, LiveState
-from bayesbandits.runtime.programs import advances, listens
 from bayesbandits.runtime.recording import Recording
 
 # Forgetting can cost far more than a round, so decisions see it in steps of this share of a half-life (2%).
@@ -63,13 +62,14 @@ class Learner:
 
     @in_float64
     def attach(
-        self, planner: Planner, belief: Belief, solved: Callable[[Planner], tuple[PyTree, PyTree]] | None = None
+        self, planner: Planner, belief: Belief, solved: Callable[[Planner], tuple[PyTree, Memory]] | None = None
     ) -> None:
-        """Plan from this belief. `solved` gives the plan and state of a planner that is resumed."""
+        """Plan from this belief. `solved` gives the plan and memory of a planner that is resumed."""
         compiled = planner.for_model(self.model)
-        plan, state = solved(compiled) if solved else self._solve(compiled, belief)
-        self.live.set_up(compiled, plan, belief, state)
-        self.planner, self.listens, self.advances = planner, listens(compiled), advances(compiled)
+        plan, memory = solved(compiled) if solved else self._solve(compiled, belief)
+        self.live.set_up(compiled, plan, belief, memory)
+        self.planner, self.listens = planner, step.listens(compiled)
+        self.advances = step.advances(compiled) or compiled.sees_pending
 
     def current(self, clock: float) -> Belief:
         """The belief, with all forgetting up to this time."""
@@ -119,20 +119,20 @@ class Learner:
     def undo_ageing(self, now: float) -> None:
         """Undo the forgetting after this time, which the clock has come back to."""
         self.flush()
-        (belief, state), history = self.live.current(), self.history.copy()
-        self.live.replace(history.restore(belief, self.model.prior(), self.factor(self.aged_to - now), now), state)
+        (belief, memory), history = self.live.current(), self.history.copy()
+        self.live.replace(history.restore(belief, self.model.prior(), self.factor(self.aged_to - now), now), memory)
         self.history, self.aged_to = history, now
 
     def suppose(self, rows: Rows, when: np.ndarray) -> None:
         """Until `resume`, hold the belief and history as they would be after these rows. Nothing may be learned."""
         self.flush()
-        belief, state = self.live.current()
+        belief, memory = self.live.current()
         key = (self.history, self.history.count, self.aged_to, len(when), when.sum(), np.nansum(rows.outcomes))
         if self._supposed is None or self._supposed[0] != key:
             history = self.history.copy()
             self._supposed = (key, history.learn(belief, aged(rows, self.aged_to - when, self.half_life)), history)
         self._actual, self.history = (belief, self.history), self._supposed[2]
-        self.live.replace(self._supposed[1], state)
+        self.live.replace(self._supposed[1], memory)
 
     def resume(self) -> None:
         """Go back to the real belief and history. What the planner has done in the meantime stays."""
@@ -151,8 +151,8 @@ class Learner:
         if self.waiting is not None:
             self._finish(self.waiting, self.live.round(self.waiting))
 
-    def choose(self, request: Request, number: int, seed: int, known_arm: int = -1) -> tuple[int, Recording]:
-        """An arm, and the source of its propensity. With a `known_arm`, the planner only follows that decision."""
+    def choose(self, request: Request, number: int, seed: int, known_arm: int = -1) -> tuple[int, Recording | float]:
+        """An arm, and its propensity or the source of that. With a `known_arm`, the planner only follows."""
         feedback, live = self.waiting, self.live
         # A belief that stays drifted, with no refit to be had yet, would otherwise take two calls every round.
         even_if_drifted = self._drifted and not self.history.refit_due(True)
@@ -160,15 +160,14 @@ class Learner:
             self.flush()
             feedback = None
         arm = live.round(feedback, request, number, seed, even_if_drifted, known_arm)
-        recording = live.recording
+        source = live.source
         if arm == _NO_ARM:
             raise self._no_arm(request.context)
         if feedback is not None:
             self._finish(feedback, arm)
             if arm == _DRIFTED:
                 return self.choose(request, number, seed, known_arm)
-        assert recording is not None
-        return arm, recording
+        return arm, source
 
     def choose_many(
         self, requests: Request, first: int, seed: int, known_arms: np.ndarray | None = None
@@ -183,32 +182,33 @@ class Learner:
     def learn(self, rows: Rows, when: np.ndarray, clock: float, requests: Request | None = None) -> None:
         """Learn a batch. With the `requests` that the rows answered, the planner hears of those on the list of arms."""
         self.flush()
-        belief, state = self.live.current()
+        belief, memory = self.live.current()
         if requests is not None and (listed := _listed(rows, self.model.arms)).any():
             situation = self.live.situation(Request._make(part[listed] for part in requests))
             state = batches.observe(self.live.planner, situation, rows.arm[listed], rows.outcome[listed])
+            memory = memory._replace(state=state)
         history, aged_to, self._supposed = self.history, self.aged_to, None
         if self.is_due_to_age(clock):
             belief, history, aged_to = self.current(clock), self.current_history(clock), clock
-        self.live.replace(history.learn(belief, aged(rows, aged_to - when, self.half_life)), state)
+        self.live.replace(history.learn(belief, aged(rows, aged_to - when, self.half_life)), memory)
         self.history, self.aged_to, self.learned = history, aged_to, self.learned + len(when)
 
     @in_float64
     def move_to(self, arms: Arms, position: int) -> None:
         """Move to these arms, of which the one at `position` is new."""
         self.flush()
-        model, (belief, state), history = self.model.with_arms(arms), self.live.current(), self.history.copy()
+        model, (belief, memory), history = self.model.with_arms(arms), self.live.current(), self.history.copy()
         if position < belief.n_arms:
             belief = history.reset_arms(belief, np.arange(belief.n_arms) == position)
         belief = history.moved_to(belief, model.prior())
         compiled = self.planner.for_model(model)
-        plan, fresh = self._solve(compiled.continuing(belief, state), belief)
-        self.live.set_up(compiled, plan, belief, _carried_over(state, fresh))
+        plan, fresh = self._solve(compiled.continuing(belief, memory.state), belief)
+        self.live.set_up(compiled, plan, belief, Memory._make(map(_carried_over, memory, fresh, strict=True)))
         self.model, self.history = model, history
 
-    def _solve(self, planner: Planner, belief: Belief) -> tuple[PyTree, PyTree]:
+    def _solve(self, planner: Planner, belief: Belief) -> tuple[PyTree, Memory]:
         plan = step.plan_for(planner, belief, self.live.width, progress=True)
-        return plan, planner.start(plan, belief)
+        return plan, step.start(planner, plan, belief, self.live.width)
 
     def _finish(self, feedback: Feedback, status: int) -> None:
         """Do the host's part after a compiled call has learned a row: record it, and refit if that is due."""
@@ -230,15 +230,15 @@ class Learner:
             self._refit()
 
     def _refit(self) -> None:
-        (belief, state), self._drifted = self.live.current(), False
+        (belief, memory), self._drifted = self.live.current(), False
         try:
-            self.live.replace(self.history.refit(belief), state)
+            self.live.replace(self.history.refit(belief), memory)
         except ValueError as error:
             warnings.warn(f"the belief could not be refitted, and stays as it was: {error}", stacklevel=2)
 
     def _no_arm(self, context: np.ndarray) -> ValueError:
         try:
-            self.live.planner.check_context(self.live.plan, context, self.live.current()[1])
+            self.live.planner.check_context(self.live.plan, context, self.live.current()[1].state)
         except ValueError as error:
             return error
         return ValueError(

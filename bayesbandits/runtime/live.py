@@ -1,6 +1,7 @@
 """A belief and a planner's state, packed while live rounds are played and unpacked when someone looks."""
 
 import collections
+import math
 import struct
 import weakref
 from typing import NamedTuple
@@ -9,10 +10,11 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from bayesbandits.beliefs.pending import Pending
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Request, Rows, Status
 from bayesbandits.numerics import in_float64
-from bayesbandits.planners.protocol import Planner, Situation
+from bayesbandits.planners.protocol import Memory, Planner, Situation
 from bayesbandits.runtime import batches
 from bayesbandits.runtime.packing import Packed, Packing, place
 from bayesbandits.runtime.programs import CHOICE, Program, Sizes, mask_bits, programs_for, row_header
@@ -41,7 +43,12 @@ class LiveState:
     def __init__(self, width: int, outcomes: int) -> None:
         self.width, self._outcomes, self._row_header = width, outcomes, row_header(outcomes)
         self.recording: Recording | None = None
-        self._unpacked: tuple[Belief, PyTree] | None = None
+        self.sees_pending = False
+        # Of the last single decision: its propensity, or the recording that can work that out.
+        self.source: Recording | float = math.nan
+        self._unpacked: tuple[Belief, Memory] | None = None
+        # The arms of decisions that are no longer pending, which compiled code hears of with the next choice.
+        self._released: list[int] = []
         self._unread: collections.deque[tuple[weakref.ref, int]] = collections.deque()
         self._excess = 0
         self._last_start = Start()
@@ -49,30 +56,49 @@ class LiveState:
         self._mask, self._bits = np.zeros(0, bool), b""
 
     @in_float64
-    def set_up(self, planner: Planner, plan: PyTree, belief: Belief, state: PyTree) -> None:
+    def set_up(self, planner: Planner, plan: PyTree, belief: Belief, memory: Memory) -> None:
         """Take on a planner and a belief, which may differ in shape from the last."""
-        packing, plan_packing, self.inference = Packing.of((belief, state)), Packing.of(plan), belief.inference
+        packing, plan_packing, self.inference = Packing.of((belief, memory)), Packing.of(plan), belief.inference
         self._programs = programs_for(planner, packing, plan_packing, Sizes(belief.n_arms, self.width, self._outcomes))
-        self.planner, self.plan = planner, jax.device_put(plan)
+        self.planner, self.plan, self.sees_pending = planner, jax.device_put(plan), planner.sees_pending
         self._packed_plan = place(plan_packing.pack(plan, np))
         self._no_request = bytes(8 * self.width) + mask_bits(np.zeros(belief.n_arms, bool))
         self._no_row = bytes(self._row_header.size) + self._no_request
         self._recording_length = min(max(2 * packing.nbytes // _ALLOWANCE, _SHORTEST_RECORDING), _LONGEST_RECORDING)
-        self.replace(belief, state)
+        self.replace(belief, memory)
 
-    def replace(self, belief: Belief, state: PyTree) -> None:
-        """Go on from another belief and state of the same shapes, or from a belief of another method."""
+    def replace(self, belief: Belief, memory: Memory) -> None:
+        """Go on from another belief and memory of the same shapes, or from a belief of another method."""
         if belief.inference != self.inference:
-            self.set_up(self.planner, self.plan, belief, state)
+            self.set_up(self.planner, self.plan, belief, memory)
         self._seal()
-        self._unpacked = (belief, state)
+        self._unpacked, self._released = (belief, memory), []
 
     @in_float64
-    def current(self) -> tuple[Belief, PyTree]:
-        """The belief and the planner's state, which later rounds leave as they are."""
+    def current(self) -> tuple[Belief, Memory]:
+        """The belief and the planner's memory, which later rounds leave as they are."""
         if self._unpacked is None:
             self._unpacked = jax.device_put(self._programs.packing.unpack(self._packed()))
-        return self._unpacked
+        belief, memory = self._unpacked
+        if self._released and memory.pending is not None:
+            pending = memory.pending._replace(count=np.asarray(memory.pending.count))  # type: ignore[arg-type]
+            memory = memory._replace(pending=pending.without(self._released_counts))
+        return belief, memory
+
+    def release_one(self, arm: int) -> None:
+        """One decision for this arm is no longer pending."""
+        self._released.append(arm)
+
+    def release(self, arms: np.ndarray) -> None:
+        """The same for many."""
+        self._released += arms.tolist()
+
+    def restart_pending(self, contexts: np.ndarray, arms: np.ndarray) -> None:
+        """These decisions are pending, and no others."""
+        belief, memory = self.current()
+        self.replace(
+            belief, memory._replace(pending=Pending.none(belief.n_arms, self.width).after_many(contexts, arms))
+        )
 
     def round(
         self,
@@ -92,9 +118,16 @@ class LiveState:
             past, learning = context.ndim, header + context.tobytes() + self._bits_of(available)
         if request is None:
             return self._play(self._programs.rounds[past, 1], _NO_CHOICE + learning + self._no_request)
-        header, (context, available) = CHOICE.pack(1 + even_if_drifted, number, seed, known_arm), request
+        released, (context, available) = self._released, request
+        if len(released) > 1:
+            self._play(self._programs.release, self._released_counts.tobytes())
+            released.clear()
+        header = CHOICE.pack(1 + even_if_drifted, number, seed, known_arm, released[0] if released else -1)
         message = b"".join((header, learning, context.tobytes(), self._bits_of(available)))
-        return self._play(self._programs.rounds[past, context.ndim], message, number if known_arm < 0 else -1)
+        result = self._play(self._programs.rounds[past, context.ndim], message, number if known_arm < 0 else -1)
+        if released and result >= 0:
+            released.clear()
+        return result
 
     def forget(self, factor: float) -> int:
         """Multiply the weight of all that was learned. Returns a `Status`."""
@@ -102,21 +135,25 @@ class LiveState:
 
     def situation(self, request: Request) -> Situation:
         """What the planner would see now."""
-        belief, state = self.current()
-        return Situation.of(belief, request, self.plan, state)
+        belief, memory = self.current()
+        return Situation.of(belief, request, self.plan, memory)
 
     def choose_many(
         self, requests: Request, first: int, seed: int, known_arms: np.ndarray | None = None
     ) -> tuple[np.ndarray, batches.Batch]:
         """An arm for each row, and the source of their propensities. If any is `NO_ARM`, nothing has changed."""
         situation = self.situation(requests)
-        arms, state = batches.choose(self.planner, situation, seed, first, known_arms)
-        batch = batches.Batch(self.planner, situation, seed, first, arms)
+        arms, propensities, memory = batches.choose(self.planner, situation, seed, first, known_arms)
+        batch = batches.Batch(self.planner, situation, seed, first, arms, propensities)
         if (arms != Status.NO_ARM).all():
             if self._programs.advances:
-                self.replace(situation.belief, state)
+                self.replace(situation.belief, memory)
             self._keep(batch, self._programs.packing.nbytes + requests.context.nbytes, len(arms))
         return arms, batch
+
+    @property
+    def _released_counts(self) -> np.ndarray:
+        return np.bincount(self._released, minlength=self._programs.sizes.arms).astype(float)
 
     def _bits_of(self, mask: np.ndarray) -> bytes:
         if mask is not self._mask:
@@ -128,7 +165,9 @@ class LiveState:
         if recording is None or len(recording.entries) >= self._recording_length:
             recording = self._new_recording()
         self._unpacked = None
-        result = recording.play(program, message, number)
+        result, propensity = recording.play(program, message, number)
+        if result >= 0:
+            self.source = recording if math.isnan(propensity) else propensity
         if result in FAILURES:
             # Undoing a round replays its recording. A fresh one keeps a run of failures cheap.
             self._new_recording()

@@ -16,13 +16,16 @@ from bayesbandits import jax_internals, step
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data.records import Request, Status
 from bayesbandits.numerics import make_key, same_types
-from bayesbandits.planners.protocol import Planner, Situation
+from bayesbandits.planners.protocol import Memory, Planner, Situation
 from bayesbandits.runtime.packing import Packed, Packing
 
 # A round's inputs cross as one message of 8-byte words: this header for the choice, a header for the row, and then
 # the context and the available arms of each. It holds (whether to choose, number, seed, an arm that is already
-# known or -1). A `whether` of 2 asks for a choice even from a drifted belief.
-CHOICE = struct.Struct("=4q")
+# known or -1, an arm with one decision fewer pending or -1). A `whether` of 2 asks for a choice even from a drifted
+# belief.
+CHOICE = struct.Struct("=5q")
+# What a program returns: an arm or a `Status`, and the arm's propensity or NaN.
+ANSWER = struct.Struct("=2d")
 
 # Past this size, an array is better served by XLA's threads and matrix libraries.
 _LARGEST = 2**14
@@ -63,16 +66,6 @@ def decision_key(seed: Array, number: Array) -> PRNGKeyArray:
     return jax.random.fold_in(make_key(seed), number)
 
 
-def advances(planner: Planner) -> bool:
-    """Whether a decision alone changes the planner's state."""
-    return type(planner).advance is not Planner.advance
-
-
-def listens(planner: Planner) -> bool:
-    """Whether an outcome changes the planner's state."""
-    return type(planner).observe is not Planner.observe
-
-
 class Sizes(NamedTuple):
     """What fixes the length of a message."""
 
@@ -86,6 +79,7 @@ class _Message(NamedTuple):
     number: Array
     seed: Array
     known_arm: Array
+    released: Array
     learns: Array
     arm: Array
     weight: Array
@@ -93,6 +87,12 @@ class _Message(NamedTuple):
     outcomes: Array
     past: Request  # of the row's own decision
     request: Request
+
+    def situation(self, belief: Belief, plan: PyTree, memory: Memory) -> Situation:
+        """That of the choice."""
+        if memory.pending is not None:
+            memory = memory._replace(pending=memory.pending.without(jnp.arange(belief.n_arms) == self.released))
+        return Situation.of(belief, self.request, plan, memory)
 
 
 class Program:
@@ -122,69 +122,71 @@ def _is_small(jaxpr: Jaxpr) -> bool:
 
 
 class Programs:
-    """The compiled code of one planner on one shape of belief. Each program returns an arm or a `Status`."""
+    """The compiled code of one planner on one shape of belief."""
 
     def __init__(self, planner: Planner, packing: Packing, plan_packing: Packing, sizes: Sizes) -> None:
         self.planner, self.packing, self.plan_packing, self.sizes = planner, packing, plan_packing, sizes
-        self.advances = advances(planner)
+        self.advances = step.advances(planner) or planner.sees_pending
         # By the dimensions of the row's context and of the choice's: 1 if shared, 2 if each arm has its own.
         self.rounds = {(past, now): self._round(past, now) for past in (1, 2) for now in (1, 2)}
-        self.forget = Program(self._forget)
+        self.forget, self.release = Program(self._forget), Program(self._release)
 
     def _round(self, past: int, now: int) -> Program:
         def live_round(packed: Packed, plan: Packed, vector: Array | np.ndarray) -> tuple[Packed, Array]:
             return self._play(packed, plan, self._read(jnp.asarray(vector), past, now))
 
         def propensity(packed: Packed, plan: Packed, vector: Array, arm: Array) -> Array:
-            (belief, state), message = self.packing.unpack(packed), self._read(vector, past, now)
-            situation = Situation.of(belief, message.request, self.plan_packing.unpack(plan), state)
-            return step.propensity(self.planner, situation, arm, decision_key(message.seed, message.number)).astype(
-                float
-            )
+            (belief, memory), message = self.packing.unpack(packed), self._read(vector, past, now)
+            situation = message.situation(belief, self.plan_packing.unpack(plan), memory)
+            return step.propensity(self.planner, situation, arm, decision_key(message.seed, message.number))
 
         return Program(live_round, jax.jit(propensity))
 
     def _read(self, vector: Array, *dimensions: int) -> _Message:
         (arms, width, outcomes), whole = self.sizes, vector.view(jnp.int64)
-        start, words, requests = 8 + outcomes, math.ceil(arms / 64), []
+        start, words, requests = 9 + outcomes, math.ceil(arms / 64), []
         for count in dimensions:
             shape = (arms, width)[-count:]
             end = start + math.prod(shape)
             bits = jnp.repeat(whole[end : end + words], 64)[:arms] >> np.arange(arms) % 64
             requests.append(Request(vector[start:end].reshape(shape), bits & 1 == 1))
             start = end + words
-        return _Message._make(
-            [*(whole[at] for at in range(6)), vector[6], vector[7], vector[8 : 8 + outcomes], *requests]
-        )
+        return _Message._make([*(whole[at] for at in range(7)), *vector[7:9], vector[9 : 9 + outcomes], *requests])
 
     def _play(self, packed: Packed, packed_plan: Packed, message: _Message) -> tuple[Packed, Array]:
         plan = self.plan_packing.unpack(packed_plan)
 
-        def learn(_: Array, carry: tuple[Belief, PyTree, Array]) -> tuple[Belief, PyTree, Array]:
-            belief, state, _ = carry
+        def learn(_: Array, carry: tuple[Belief, Memory, Array]) -> tuple[Belief, Memory, Array]:
+            belief, memory, _ = carry
             row = belief.row(message.past.context, message.arm, message.outcomes, message.weight, message.time)
-            belief, state = step.observe(self.planner, Situation.of(belief, message.past, plan, state), row)
-            return same_types((belief, state, step.status(belief)), carry)
+            belief, memory = step.observe(self.planner, Situation.of(belief, message.past, plan, memory), row)
+            return same_types((belief, memory, step.status(belief)), carry)
 
-        def choose(status: Array, state: PyTree) -> tuple[Array, PyTree]:
-            situation, key = (
-                Situation.of(belief, message.request, plan, state),
-                decision_key(message.seed, message.number),
-            )
+        def choose(answer: Array, memory: Memory) -> tuple[Array, Memory]:
+            situation, key = message.situation(belief, plan, memory), decision_key(message.seed, message.number)
             info, following = step.act(self.planner, situation, key, message.known_arm)
-            return same_types((info.arm, following), (status, state))
+            return same_types((_answer(info.arm, info.propensity), following), (answer, memory))
 
         # A loop of no or one pass, because XLA changes a loop's arrays in place and would copy a branch's.
         start = (*self.packing.unpack(packed), jnp.int64(Status.OK))
-        belief, state, status = jax.lax.fori_loop(0, message.learns, learn, start)
+        belief, memory, status = jax.lax.fori_loop(0, message.learns, learn, start)
         wanted = ((message.chooses > 0) & (status == Status.OK)) | ((message.chooses > 1) & (status == Status.DRIFTED))
-        result, state = jax.lax.cond(wanted, choose, lambda *carry: carry, status, state)
-        return self.packing.pack((belief, state), jnp), result
+        answer, memory = jax.lax.cond(wanted, choose, lambda *carry: carry, _answer(status), memory)
+        return self.packing.pack((belief, memory), jnp), answer
 
     def _forget(self, packed: Packed, plan: Packed, factor: Array | np.ndarray) -> tuple[Packed, Array]:
-        belief, state = self.packing.unpack(packed)
+        belief, memory = self.packing.unpack(packed)
         belief = belief.inference.forget(belief, factor[0])
-        return self.packing.pack((belief, state), jnp), step.status(belief).astype(int)
+        return self.packing.pack((belief, memory), jnp), _answer(step.status(belief))
+
+    def _release(self, packed: Packed, plan: Packed, counts: Array | np.ndarray) -> tuple[Packed, Array]:
+        belief, memory = self.packing.unpack(packed)
+        memory = memory._replace(pending=memory.pending.without(counts))
+        return self.packing.pack((belief, memory), jnp), _answer(Status.OK)
+
+
+def _answer(result: Array | int, propensity: Array | float = jnp.nan) -> Array:
+    return jnp.stack([jnp.asarray(result, float), jnp.asarray(propensity, float)])
 
 
 # Agents with equal planners on one model share their compiled code.

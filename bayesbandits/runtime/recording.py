@@ -4,6 +4,7 @@ A round changes its state in place, so no earlier belief survives it. Replaying 
 is how a propensity costs nothing until it is read, and how a failed or interrupted round is undone.
 """
 
+import math
 import struct
 import threading
 from typing import NamedTuple, cast
@@ -14,13 +15,13 @@ import numpy as np
 from bayesbandits.data.records import Status
 from bayesbandits.numerics import in_float64
 from bayesbandits.runtime.packing import Packed, place
-from bayesbandits.runtime.programs import Program, Programs, halves
+from bayesbandits.runtime.programs import ANSWER, Program, Programs, halves
 
 FAILURES = frozenset({Status.NO_ARM.value, Status.UNHEALTHY.value})
 # A sealed recording keeps only how its start differs from an earlier one's, if that is less than this share of it.
 _MOST_DIFFERENT = 1 / 32
 _FEW_DECISIONS, _LONGEST_CHAIN = 64, 256
-_INTEGER, _FLOAT = struct.Struct("=q"), struct.Struct("=d")
+_FLOAT = struct.Struct("=d")
 
 
 class Difference(NamedTuple):
@@ -104,18 +105,20 @@ class Recording:
         self._sealed = False
         self._lock = threading.Lock()
 
-    def play(self, program: Program, message: bytes, number: int = -1) -> int:
-        """Run a message and return its result. One that fails leaves no trace."""
+    def play(self, program: Program, message: bytes, number: int = -1) -> tuple[int, float]:
+        """Run a message and return its `ANSWER`. One that fails leaves no trace."""
         with self._lock, jax.enable_x64(True):
             state, self._live = self._live or self._replayed(len(self.entries)), None
             state, answer = program.play(state, self._plan, np.frombuffer(message))
-            result = _number(answer)
+            # Through its buffer, which is several microseconds quicker than float().
+            result, propensity = ANSWER.unpack(answer)
+            result = int(result)
             if result not in FAILURES:
                 self.entries.append((program, message, result))
                 self._live = state
-                if result >= 0 and number >= 0:
+                if result >= 0 and number >= 0 and math.isnan(propensity):
                     self._unread[number] = len(self.entries) - 1
-            return result
+            return result, propensity
 
     @in_float64
     def end(self) -> Packed:
@@ -188,7 +191,3 @@ class Recording:
     def _release(self) -> None:
         if self._sealed and not self._unread:
             self._start, self._plan, self.entries, self._cursor = (), (), [], None
-
-
-def _number(answer: jax.Array) -> int:
-    return _INTEGER.unpack(answer)[0]  # Through its buffer, which is several microseconds quicker than int().

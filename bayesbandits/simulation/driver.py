@@ -38,7 +38,8 @@ _CHUNK_BYTES = 2**20
 _WIDEST_CHUNK = 64
 _REPLAY_BYTES = 2**27
 _TIMERS = ("seconds", "solve_seconds", "compile_seconds")
-_OWN_NAMES = (*_TIMERS, "regret", "arm", "position", "context", "planner", "run", "round", "column", "agent_seed")
+_TOTALS = ("regret", "reward")
+_OWN_NAMES = (*_TIMERS, *_TOTALS, "arm", "position", "context", "planner", "run", "round", "column", "agent_seed")
 
 Source = BaseModel | AgentLike | None
 
@@ -52,6 +53,8 @@ def simulate[Name: Hashable](
     runs: int = 20,
     seed: int | None = 0,
     *,
+    batch: int = 1,
+    delay: int = 0,
     record: bool = False,
     progress: bool | None = None,
     client: "Client | None" = None,
@@ -67,6 +70,8 @@ def simulate[Name: Hashable](
         rounds: Decisions in each run.
         runs: Independent repetitions. Run `r` is the same however many there are.
         seed: Fixes all randomness; None draws a fresh one.
+        batch: How many decisions are made before any of their outcomes is learned.
+        delay: How many batches later than that the outcomes come. With `batch=1`, it is a number of rounds.
         record: Also keep each round's `arm`, its `position`, its encoded `context` and the `outcome`. Several
             outcomes have a variable each, under their names.
         progress: Whether to show a bar on standard error. By default, only in a terminal or a notebook.
@@ -74,8 +79,8 @@ def simulate[Name: Hashable](
         chunk: Runs that are vectorised together. The default suits the belief's size and the number of cores.
 
     Returns:
-        `regret`, cumulative and expected, over `(planner, run, round)`. For each planner, the `seconds` spent
-        playing, and apart from those the `solve_seconds` of its plan and its `compile_seconds`.
+        `regret` and `reward`, cumulative and expected, over `(planner, run, round)`. For each planner, the `seconds`
+        spent playing, and apart from those the `solve_seconds` of its plan and its `compile_seconds`.
 
     Example:
         >>> import bayesbandits as bb
@@ -85,12 +90,13 @@ def simulate[Name: Hashable](
         {'planner': 1, 'run': 2, 'round': 50}
     """
     rounds, runs = whole_number(rounds, "rounds"), whole_number(runs, "runs")
+    batch, delay = min(whole_number(batch, "batch"), rounds), whole_number(delay, "delay", least=0)
     chunk = None if chunk is None else min(whole_number(chunk, "chunk"), runs)
     seed = secrets.randbits(63) if seed is None else whole_number(seed, "seed", least=0)
     entries = entries_of(env, model, planners)
     result = _empty_result(entries, runs, rounds, record)
     seeds = run_seeds(seed, runs)
-    result = result.assign_coords(agent_seed=("run", seeds[:, 1])).assign_attrs(seed=seed)
+    result = result.assign_coords(agent_seed=("run", seeds[:, 1])).assign_attrs(seed=seed, batch=batch, delay=delay)
 
     console = Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
@@ -98,7 +104,7 @@ def simulate[Name: Hashable](
     jobs = []
     for index, entry in enumerate(entries):
         with _timed(result.solve_seconds, index):
-            jobs.append(_job(entry, rounds, runs, chunk, record, shown))
+            jobs.append(_job(entry, rounds, runs, batch, delay, chunk, record, shown))
     with Progress(console=console, disable=not shown, transient=progress is None) as bar:
         for index, job in enumerate(jobs):
             tick = functools.partial(bar.advance, bar.add_task("", total=runs * rounds))
@@ -125,19 +131,27 @@ def _timed(timers: xr.DataArray, index: int) -> Iterator[None]:
     timers.values[index] = time.perf_counter() - start
 
 
-def _job(entry: Entry, rounds: int, runs: int, chunk: int | None, record: bool, progress: bool) -> Job:
+def _job(
+    entry: Entry, rounds: int, runs: int, batch: int, delay: int, chunk: int | None, record: bool, progress: bool
+) -> Job:
     width = entry.model.schema.width
     planner = entry.planner.for_model(entry.model)
     plan = step.plan_for(planner, entry.belief, width, progress)
-    state = planner.start(plan, entry.belief)
+    memory = step.start(planner, plan, entry.belief, width)
+    if batch == 1 and not delay:
+        memory = memory._replace(pending=None)
     aligned = np.array_equal(entry.env_positions, np.arange(len(entry.env.arms)))
-    setup = jax.device_put(Setup(entry.env, entry.env_positions, plan, planner, width, aligned, entry.env_outcomes))
+    setup = jax.device_put(
+        Setup(entry.env, entry.env_positions, plan, planner, width, aligned, entry.env_outcomes, batch)
+    )
     if entry.history.refits_singly:
-        return Job(entry, setup, state, rounds, [], 1, record)
-    refits = entry.history.checkpoints(rounds)
+        return Job(entry, setup, memory, rounds, delay, [], 1, record)
+    refits = entry.history.checkpoints(rounds - batch * delay, batch)
     replay_bytes = bytes_of(blank_rows(entry.history, refits[-1])) if refits else 1
-    widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, state)), _REPLAY_BYTES // replay_bytes)
-    return Job(entry, setup, state, rounds, refits, chunk or _chunk_size(runs, widest), record)
+    row_bytes = 8 * (3 + len(entry.env_outcomes) + width + step.listens(planner) * len(entry.env_positions) * width)
+    replay_bytes += min(batch * (delay + 1), rounds) * row_bytes
+    widest = min(_WIDEST_CHUNK, _CHUNK_BYTES // bytes_of((entry.belief, memory)), _REPLAY_BYTES // replay_bytes)
+    return Job(entry, setup, memory, rounds, delay, refits, chunk or _chunk_size(runs, widest), record)
 
 
 def _chunk_size(runs: int, widest: int) -> int:
@@ -152,7 +166,7 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
     dims, shape = ("planner", "run", "round"), (len(entries), runs, rounds)
     schema = max((entry.model.schema for entry in entries), key=lambda schema: schema.width)
     outcomes = {name for entry in entries for name in recorded_outcomes(entry.env_outcomes, entry.env.outcomes)}
-    size = 8 * math.prod(shape) * (3 + len(outcomes) + schema.width if record else 1)
+    size = 8 * math.prod(shape) * (4 + len(outcomes) + schema.width if record else 2)
     if size > MAX_RESULT_BYTES:
         raise ValueError(
             f"the result would take {size / 2**30:,.0f} GiB, over the limit of {MAX_RESULT_BYTES / 2**30:.0f}; "
@@ -160,7 +174,8 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
         )
     names = np.fromiter((entry.name for entry in entries), object)
     result = xr.Dataset(
-        {"regret": (dims, np.empty(shape)), **{timer: ("planner", np.zeros(len(entries))) for timer in _TIMERS}},
+        {total: (dims, np.empty(shape)) for total in _TOTALS}
+        | {timer: ("planner", np.zeros(len(entries))) for timer in _TIMERS},
         {"planner": names, "run": np.arange(runs), "round": np.arange(1, rounds + 1)},
     )
     if not record:
@@ -179,7 +194,8 @@ def _empty_result(entries: list[Entry], runs: int, rounds: int, record: bool) ->
 
 
 def _store(result: xr.Dataset, where: tuple[int, slice], played: Played, entry: Entry) -> None:
-    np.cumsum(played.regret, axis=1, out=result.variables["regret"].values[where])
+    for total in _TOTALS:
+        np.cumsum(getattr(played, total), axis=1, out=result.variables[total].values[where])
     if played.arm.size:
         result.arm.values[where] = np.array(entry.model.arms.labels, object)[played.arm]
         result.position.values[where] = played.arm

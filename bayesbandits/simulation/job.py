@@ -1,23 +1,27 @@
 """One entry's runs, played a chunk at a time: the host's loop around the compiled blocks of rounds."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from bayesbandits import step
 from bayesbandits.data.records import Rows, Status
 from bayesbandits.jax_internals import calls_lapack
 from bayesbandits.linalg import LAPACK_TURN
 from bayesbandits.numerics import in_float64
+from bayesbandits.planners.protocol import Memory
+from bayesbandits.simulation import batched
 from bayesbandits.simulation import rounds as compiled
 from bayesbandits.simulation.entries import Entry
 from bayesbandits.simulation.refits import OwnHistory, SharedSchedule
-from bayesbandits.simulation.rounds import BLOCK, Played, Setup
+from bayesbandits.simulation.rounds import BLOCK, Played, Run, Setup
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,9 +30,10 @@ class Job:
 
     entry: Entry
     setup: Setup
-    state: PyTree
+    memory: Memory
     rounds: int
-    refits: list[int]  # the numbers of rounds after which the beliefs are relinearised
+    delay: int
+    refits: list[int]  # the numbers of outcomes after which the beliefs are relinearised
     chunk: int
     record: bool
 
@@ -36,9 +41,14 @@ class Job:
     @in_float64
     def programs(self) -> list[jax.stages.Lowered]:
         """Every program that `play` will call, lowered, so that they can be compiled ahead and side by side."""
-        start = (self.setup, self.entry.belief, self.state, np.zeros((self.chunk, 2), np.int64))
-        runs = compiled.begin.eval_shape(*start)
-        programs = [compiled.begin.lower(*start), compiled.advance.lower(self.setup, runs, np.int64(0), np.int64(0))]
+        start = (self.setup, self.entry.belief, self.memory, np.zeros((self.chunk, 3), np.int64))
+        runs, zero = compiled.begin.eval_shape(*start), np.int64(0)
+        programs = [compiled.begin.lower(*start)]
+        if self._is_batched:
+            deciding = batched.decide.lower(self.setup, runs, zero, zero, zero)
+            programs += [deciding, batched.arrive.lower(self.setup, runs, deciding.out_info[1], zero)]
+        else:
+            programs.append(compiled.advance.lower(self.setup, runs, zero, zero))
         if self.refits:
             programs.append(SharedSchedule(self.entry.history, self.refits, self.chunk).program(runs.belief))
         return programs
@@ -47,30 +57,67 @@ class Job:
     def play(self, first_run: int, seeds: np.ndarray, tick: Callable[[int], object] = int) -> Played:
         """Play the runs with these seeds, and return their rounds, runs first.
 
-        Without `record`, every field but `regret` is empty. `tick` is called with the number of new decisions.
+        Without `record`, every field but `regret` and `reward` is empty. `tick` is called with the number of
+        new decisions.
         """
         size = len(seeds)
         padded = np.pad(seeds, [(0, self.chunk - size), (0, 0)], "edge")
         with LAPACK_TURN:
-            runs = jax.block_until_ready(compiled.begin(self.setup, self.entry.belief, self.state, padded))
-        histories, kept, first = self._histories(), [], 0
+            runs = jax.block_until_ready(compiled.begin(self.setup, self.entry.belief, self.memory, padded))
+        kept = []
+        for played in (self._in_batches if self._is_batched else self._in_turn)(runs, first_run):
+            kept.append([np.array(part[:size]) for part in played[: None if self.record else 2]])
+            tick(size * played.regret.shape[1])
+        parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
+        return Played._make(parts + [np.empty(0)] * (len(Played._fields) - len(parts)))
+
+    def _in_turn(self, runs: Run, first_run: int) -> Iterator[Played]:
+        histories, first = self._histories(), 0
         while first < self.rounds:
             count = min(BLOCK - first % BLOCK, self.rounds - first, histories.until_refit(first))
-            with LAPACK_TURN if self._rounds_call_lapack else contextlib.nullcontext():
+            with self._turn:
                 runs, log, done, healthy = compiled.advance(self.setup, runs, np.int64(first), np.int64(count))
                 played = Played._make(np.asarray(part)[: int(done)].swapaxes(0, 1) for part in log)
-            self._check(played, np.asarray(healthy), runs.state, first_run, first)
+            self._check(played, np.asarray(healthy), runs.memory.state, first_run, first)
             first += int(done)
             if first < self.rounds and histories.wants_rows(first):
                 runs = runs._replace(belief=histories.after(self._rows(played), runs.belief, first))
-            kept.append([np.array(part[:size]) for part in played[: None if self.record else 1]])
-            tick(size * int(done))
-        parts = [np.concatenate(blocks, axis=1) for blocks in zip(*kept, strict=True)]
-        return Played(*parts) if self.record else Played(parts[0], *[np.empty(0)] * 3)
+            yield played
+
+    def _in_batches(self, runs: Run, first_run: int) -> Iterator[Played]:
+        setup, size, histories = self.setup, self.setup.batch, self._histories()
+        late, healthy = collections.deque[tuple[int, batched.Batch, Played]](), np.ones(self.chunk, bool)
+        for first in range(0, self.rounds, size):
+            if len(late) > self.delay:
+                made, batch, played = late.popleft()
+                # As in `Agent.observe`, a batch that calls for a refit is learned by that alone.
+                is_whole = size > 1 and histories.takes_whole(made + size)
+                with self._turn:
+                    runs, found = batched.arrive(setup, runs, batch, np.int64(not is_whole))
+                    healthy = np.asarray(found)
+                if not healthy.all():
+                    self._check(played, healthy, runs.memory.state, first_run, made)
+                if histories.wants_rows(made + size):
+                    belief = histories.after(self._rows(played), runs.belief, made + size, is_learned=not is_whole)
+                    runs = runs._replace(belief=belief)
+            count = min(size, self.rounds - first)
+            block = step.block_size(setup.planner, count, self.entry.belief.n_arms)
+            with self._turn:
+                runs, batch = batched.decide(setup, runs, *np.array([first, count, block], np.int64))
+                played = Played._make(np.asarray(part)[:, :count] for part in batch.played)
+            self._check(played, healthy, runs.memory.state, first_run, first)
+            late.append((first, batch, played))
+            yield played
+
+    @property
+    def _is_batched(self) -> bool:
+        return self.setup.batch > 1 or self.delay > 0
 
     @functools.cached_property
-    def _rounds_call_lapack(self) -> bool:
-        return calls_lapack(self.programs[1])
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        """To be held while rounds are played."""
+        rounds = self.programs[1 : 2 + self._is_batched]
+        return LAPACK_TURN if any(map(calls_lapack, rounds)) else contextlib.nullcontext()
 
     def _histories(self) -> SharedSchedule | OwnHistory:
         history = self.entry.history

@@ -40,7 +40,11 @@ class SharedSchedule:
         """Whether a refit is still to come, or is due, after this many rounds."""
         return played <= max(self._refits, default=0)
 
-    def after(self, rows: Rows, beliefs: Belief, played: int) -> Belief:
+    def takes_whole(self, played: int) -> bool:
+        """Whether `after` can learn the batch that ends with this round by itself."""
+        return played in self._refits
+
+    def after(self, rows: Rows, beliefs: Belief, played: int, is_learned: bool = True) -> Belief:
         """Record a block of rounds, and return the beliefs to go on with."""
         start, self._held = self._held, self._held + rows.arm.shape[1]
         for buffer, part in zip(self._rows, rows, strict=True):
@@ -68,9 +72,14 @@ class OwnHistory:
     def wants_rows(self, played: int) -> bool:
         return True
 
-    def after(self, rows: Rows, beliefs: Belief, played: int) -> Belief:
-        self._history.extend(rows.take(0))
-        belief = jax.tree.map(lambda leaf: np.array(leaf)[0], beliefs)
-        if not self._history.refit_due(belief.inference.wears_out and belief.inference.drifted(belief)):
-            return beliefs
-        return jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)[None]), self._history.refit(belief))
+    def takes_whole(self, played: int) -> bool:
+        return True
+
+    def after(self, rows: Rows, beliefs: Belief, played: int, is_learned: bool = True) -> Belief:
+        history, belief = self._history, jax.tree.map(lambda leaf: np.array(leaf)[0], beliefs)
+        if is_learned:
+            history.extend(rows.take(0))
+            if not history.refit_due(belief.inference.wears_out and belief.inference.drifted(belief)):
+                return beliefs
+        belief = history.refit(belief) if is_learned else history.learn(belief, rows.take(0))
+        return jax.tree.map(lambda leaf: jax.device_put(np.array(leaf)[None]), belief)

@@ -17,7 +17,7 @@ from bayesbandits.envs.protocol import Env
 from bayesbandits.inference.evidence import Evidence
 from bayesbandits.jax_internals import FOR_LONG_LOOPS
 from bayesbandits.numerics import make_key, pytree, same_types, static, with_usable_key
-from bayesbandits.planners.protocol import Planner, Situation
+from bayesbandits.planners.protocol import Memory, Planner, Situation
 
 # The most rounds in one compiled call. Their number is data, so one program serves every length of run.
 BLOCK = 256
@@ -36,6 +36,7 @@ class Setup:
     # Whether the model and the environment list the same arms in the same order.
     aligned: bool = static()
     outcomes: tuple[str, ...] = static()  # the environment's name for each of the model's outcomes
+    batch: int = static()
 
 
 class Run(NamedTuple):
@@ -43,7 +44,7 @@ class Run(NamedTuple):
 
     world: PyTree
     belief: Belief
-    state: PyTree
+    memory: Memory
     env_stream: PRNGKeyArray
     planner_stream: PRNGKeyArray
 
@@ -52,30 +53,31 @@ class Played[A: (np.ndarray, Array)](NamedTuple):
     """What happened in one round, or in many."""
 
     regret: Float[A, "*rounds"]
+    reward: Float[A, "*rounds"]
     arm: Int[A, "*rounds"]
     outcomes: Float[A, "*rounds outcomes"]
     context: Float[A, "*rounds width"]  # of the arm that was played
 
 
-def _over_runs[T](function: Callable[[PyTree], T], runs: int) -> Callable[[PyTree], T]:
+def over_runs[T](function: Callable[[PyTree], T], runs: int) -> Callable[[PyTree], T]:
     """`vmap`, except for a single run, which then skips the branches and loop passes that it does not need."""
     if runs > 1:
         return jax.vmap(function)
     return lambda run: jax.tree.map(lambda x: jnp.asarray(x)[None], function(jax.tree.map(lambda x: x[0], run)))
 
 
-def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 2"]:
-    """Each run's seeds for the environment and for the planner. A run's do not depend on how many there are."""
+def run_seeds(entropy: int, runs: int) -> Int[np.ndarray, "runs 3"]:
+    """Each run's seeds for the environment and for the planner, and its number. None depends on how many there are."""
     words = np.random.SeedSequence(entropy).generate_state(2 * runs, np.uint64)
-    return (words >> np.uint64(1)).astype(np.int64).reshape(runs, 2)
+    return np.column_stack([(words >> np.uint64(1)).astype(np.int64).reshape(runs, 2), np.arange(runs)])
 
 
-def start_world(env: Env, seed: Array) -> tuple[PyTree, PRNGKeyArray]:
+def start_world(env: Env, seed: Array, run: Array | int = 0) -> tuple[PyTree, PRNGKeyArray]:
     """A run's world, and the stream of its contexts and noise."""
 
     def start(key: PRNGKeyArray) -> tuple[PyTree, PRNGKeyArray]:
         world_key, stream = jax.random.split(key)
-        world = env.start(world_key)
+        world = env.start_run(world_key, jnp.asarray(run))
         # Trace a round too: if its samplers need another kind of key, the whole run must use that kind.
         jax.eval_shape(a_round, world, stream)
         return world, stream
@@ -95,8 +97,33 @@ def show_round(env: Env, world: PyTree, stream: PRNGKeyArray, round: Array) -> t
 
 
 def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
-    """One decision and its outcome."""
-    env, positions = setup.env, jnp.arange(setup.env_positions.size) if setup.aligned else setup.env_positions
+    """One decision, whose outcome is learned at once."""
+    shown = show(setup, run, round)
+    run, played = decide(setup, run, round, shown)
+    situation = Situation.of(run.belief, shown.request, setup.plan, run.memory)
+    belief, memory = step.observe(setup.planner, situation, row_of(run.belief, played))
+    return run._replace(belief=belief, memory=memory), played
+
+
+def row_of(belief: Belief, played: Played) -> Rows:
+    """What one round teaches."""
+    return belief.row(played.context, played.arm, played.outcomes, jnp.ones(()))
+
+
+class Shown(NamedTuple):
+    """A round before its decision."""
+
+    world: PyTree
+    context: Array  # as the environment has it
+    rewards: Array
+    best: Array
+    noise_key: PRNGKeyArray
+    request: Request
+
+
+def show(setup: Setup, run: Run, round: Array) -> Shown:
+    """Move a run's world to this round."""
+    env, positions = setup.env, setup.env_positions
     world, shown, noise_key = show_round(env, run.world, run.env_stream, round)
     rewards, available = jnp.asarray(env.rewards(world, shown), float), jnp.asarray(env.available(world, shown), bool)
     _check_shapes(env, setup.width, shown, rewards)
@@ -108,14 +135,20 @@ def play_round(setup: Setup, run: Run, round: Array) -> tuple[Run, Played]:
             context[positions] if context.ndim == 2 else context,
             available[positions] & (positions >= 0),
         )
-    situation = Situation.of(run.belief, Request(context, available), setup.plan, run.state)
-    (arm, _, _), state = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
-    env_arm = arm if setup.aligned else positions[arm]
-    outcomes = _outcomes(setup, env.outcome(world, shown, env_arm, noise_key))
-    row = run.belief.row(context, arm, outcomes, jnp.ones(()))
-    belief, state = step.observe(setup.planner, situation._replace(state=state), row)
-    played = Played(best - rewards[env_arm], arm, outcomes, row.context)
-    return run._replace(world=world, belief=belief, state=state), played
+    return Shown(world, shown, rewards, best, noise_key, Request(context, available))
+
+
+def decide(setup: Setup, run: Run, round: Array, shown: Shown) -> tuple[Run, Played]:
+    """One decision, and the outcome that it will have."""
+    env, context = setup.env, shown.request.context
+    situation = Situation.of(run.belief, shown.request, setup.plan, run.memory)
+    info, memory = step.act(setup.planner, situation, jax.random.fold_in(run.planner_stream, round))
+    env_arm = info.arm if setup.aligned else setup.env_positions[info.arm]
+    drawn = env.outcome(shown.world, shown.context, env_arm, shown.noise_key)
+    played_context, reward = context if context.ndim == 1 else context[info.arm], shown.rewards[env_arm]
+    played = Played(shown.best - reward, reward, info.arm, _outcomes(setup, drawn), played_context)
+    world = same_types(env.react(shown.world, shown.context, env_arm, drawn), shown.world)
+    return run._replace(world=world, memory=memory), played
 
 
 def _outcomes(setup: Setup, drawn: Array | Mapping[str, Array]) -> Float[Array, " outcomes"]:
@@ -140,14 +173,14 @@ def _check_shapes(env: Env, width: int, context: Array, rewards: Array) -> None:
 
 
 @jax.jit
-def begin(setup: Setup, belief: Belief, state: PyTree, seeds: Int[Array, "runs 2"]) -> Run:
-    """Fresh runs, from each one's seeds for the environment and for the planner."""
+def begin(setup: Setup, belief: Belief, memory: Memory, seeds: Int[Array, "runs 3"]) -> Run:
+    """Fresh runs, from their `run_seeds`."""
 
     def one(seeds: Array) -> Run:
-        world, env_stream = start_world(setup.env, seeds[0])
-        return Run(world, belief, state, env_stream, make_key(seeds[1]))
+        world, env_stream = start_world(setup.env, seeds[0], seeds[2])
+        return Run(world, belief, memory, env_stream, make_key(seeds[1]))
 
-    return _over_runs(one, len(seeds))(seeds)
+    return over_runs(one, len(seeds))(seeds)
 
 
 @functools.partial(jax.jit, donate_argnames="runs")
@@ -157,13 +190,13 @@ def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, P
     Returns the runs, their rounds (time first), the number of those, and the beliefs' health.
     """
     size = len(runs.env_stream)
-    traced = jax.jit(lambda runs, round: _over_runs(lambda run: play_round(setup, run, round), size)(runs))
+    traced = jax.jit(lambda runs, round: over_runs(lambda run: play_round(setup, run, round), size)(runs))
 
     inference = runs.belief.inference
 
     def goes_on(carry: tuple[Array, Run, Played]) -> Array:
         index, runs, _ = carry
-        is_worn = _over_runs(inference.drifted, size)(runs.belief).any() if inference.wears_out else False
+        is_worn = over_runs(inference.drifted, size)(runs.belief).any() if inference.wears_out else False
         return (index < count) & ~((index > 0) & is_worn)
 
     def play(carry: tuple[Array, Run, Played]) -> tuple[Array, Run, Played]:
@@ -174,9 +207,9 @@ def advance(setup: Setup, runs: Run, first: Array, count: Array) -> tuple[Run, P
 
     number = jnp.zeros((BLOCK, size))
     outcomes, contexts = (jnp.zeros((BLOCK, size, width)) for width in (len(setup.outcomes), setup.width))
-    log = Played(number, number.astype(jnp.int32), outcomes, contexts)
+    log = Played(number, number, number.astype(jnp.int32), outcomes, contexts)
     count, runs, log = jax.lax.while_loop(goes_on, play, (jnp.zeros((), int), runs, log))
-    return runs, log, count, _over_runs(inference.healthy, size)(runs.belief)
+    return runs, log, count, over_runs(inference.healthy, size)(runs.belief)
 
 
 @jax.jit(compiler_options=FOR_LONG_LOOPS)

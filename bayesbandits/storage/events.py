@@ -240,6 +240,7 @@ class Snapshot(Event, kind="snapshot"):
     files: dict[str, int]
     titles: list[str]
     notes: dict[Plain, Plain]
+    waiting: dict[str, Plain] | None = None  # the usual delay, for a planner that sees what is pending
     # Only during a migration: the updates in a file of format 1 that its learner has yet to get.
     format_1_calls: list[tuple[Plain, ...]] | None = None
 

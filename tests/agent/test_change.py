@@ -94,7 +94,7 @@ def test_positions_are_reused_so_that_memory_and_compiles_stay_flat(compiles):
 
 def test_forgetting_recovers_from_a_change_and_never_passes_the_prior(coins):
     def share_of_best(half_life):
-        rng, agent = np.random.default_rng(0), bb.Agent(coins, seed=0, half_life=half_life)
+        rng, agent = np.random.default_rng(0), bb.Agent(coins, bb.Thompson(), seed=0, half_life=half_life)
         play(agent, {"a": 0.7, "b": 0.3, "c": 0.1}, 1500, rng)
         return agent, np.mean(play(agent, {"a": 0.4, "b": 0.3, "c": 0.8}, 600, rng)[300:] == "c")
 

@@ -1,6 +1,7 @@
 """Decisions and their propensities, and the agreement of the two drivers."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +50,7 @@ def test_the_agent_and_simulate_play_the_same_game(request, name):
 
 
 def test_a_propensity_is_that_of_the_belief_at_the_time_whenever_it_is_read(line, ridge):
-    rng, agent = np.random.default_rng(0), bb.Agent(line, seed=0)
+    rng, agent = np.random.default_rng(0), bb.Agent(line, bb.Thompson(), seed=0)
     xs, ys, decisions = rng.normal(size=(600, 2)), rng.normal(size=600), []
     for x, y in zip(xs, ys, strict=True):
         decisions.append(agent.choose(x, available=[0, 1]))
@@ -65,7 +66,7 @@ def test_a_propensity_is_that_of_the_belief_at_the_time_whenever_it_is_read(line
 
 def test_unread_propensities_are_computed_before_their_memory_grows_too_large(line, monkeypatch):
     def play():
-        agent, decisions = bb.Agent(line, seed=0), []
+        agent, decisions = bb.Agent(line, bb.Thompson(), seed=0), []
         for round in range(12):
             decisions.append(agent.choose([1, round]))
             agent.update([[1, round]], [decisions[-1].arm], [1])
@@ -97,19 +98,19 @@ def test_a_planners_state_follows_single_and_batched_calls_alike(coins):
 
 
 def test_frequencies_match_propensities_over_20000_rows(coins):
-    agent = bb.Agent(coins, seed=0)
+    agent = bb.Agent(coins, bb.Thompson(), seed=0)
     agent.update(None, list("aaabbbc"), [1, 1, 0, 1, 0, 0, 1])
     batch, chances = agent.choose_many(20_000), agent.probabilities(1)[0]
     for arm, chance in zip(agent.arms, chances, strict=True):
-        # The estimate's standard error is at most 0.008, and the frequency's 0.0035.
+        # The frequency's standard error is 0.0035.
         np.testing.assert_allclose(
-            np.mean(batch.arm == arm), [chance, batch.propensity[batch.arm == arm][0]], atol=0.03
+            np.mean(batch.arm == arm), [chance, batch.propensity[batch.arm == arm][0]], atol=0.012
         )
     assert len(set(batch.id)) == 20_000
 
 
 def test_available_limits_each_row(line):
-    agent, xs = bb.Agent(line, bb.UCB(), seed=0), np.ones((3, 2))
+    agent, xs = bb.Agent(line, bb.EpsilonGreedy(), seed=0), np.ones((3, 2))
     only = agent.choose(xs[0], available=[1])
     assert (only.arm, only.propensity) == (1, 1)
     for available in ([[0], [2, 1], [0, 1, 2]], np.array([[0, 0, 1], [1, 1, 0], [1, 1, 1]], bool)):
@@ -166,32 +167,35 @@ def test_an_interrupted_round_leaves_the_agent_usable(line, monkeypatch, assert_
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("bayesbandits.runtime.recording._number", interrupt)
+        patch.setattr("bayesbandits.runtime.recording.ANSWER", SimpleNamespace(unpack=interrupt))
         agent.choose([1, 2])
     assert agent.choose([1, 2]).arm == twin.choose([1, 2]).arm
     assert_same(agent.belief, twin.belief)
 
 
-def test_bounds_on_the_spread_settle_rows_just_as_the_exact_spread_does(monkeypatch):
-    rng, model = np.random.default_rng(0), bb.models.linear(5, context=9, noise_sd=1.0)
+@pytest.mark.parametrize("planner", [bb.Thompson(), bb.UCB()], ids=repr)
+def test_bounds_on_the_spread_settle_rows_just_as_the_exact_spread_does(planner, monkeypatch):
+    monkeypatch.setattr("bayesbandits.step._LARGE_BATCH", 1000)
+    monkeypatch.setattr("bayesbandits.step._BLOCKS", 10)
+    rng, model = np.random.default_rng(0), bb.models.linear(5, context=9, noise_sd=1.0, pooled=False)
     # Columns that are nearly collinear, far from zero, and in very different units.
     xs = (rng.normal(size=(1500, 9)) + 5 * rng.normal(size=(1500, 1)) + 20) * np.logspace(-3, 3, 9)
-    arms, screen, settled = rng.integers(5, size=1500), batches._screened, []
+    arms, screen, settled = rng.integers(5, size=1500), batches._over_rows, []
 
-    def watched(*arguments):
-        found = screen(*arguments)
-        settled.append(0 if found is None else np.sum(found >= 0))
+    def watched(task, *arguments, **options):
+        found = screen(task, *arguments, **options)
+        settled.extend([np.sum(found[0] >= 0)] * (task is batches._screen))
         return found
 
     def chosen(worth_screening):
         monkeypatch.setattr(batches, "_WORTH_SCREENING", worth_screening)
-        agent = bb.Agent(model, seed=0)
+        agent = bb.Agent(model, planner, seed=0)
         agent.update(xs, arms, (xs[np.arange(1500), arms + 4] - xs.mean(0)[arms + 4]) / xs.std(0)[arms + 4])
         return agent.choose_many(xs, np.arange(5) != arms[:, None]).arm.tolist()
 
     exact = chosen(np.inf)
-    monkeypatch.setattr(batches, "_screened", watched)
-    assert chosen(1) == exact and settled[0] > 600 and settled[1] > 0
+    monkeypatch.setattr(batches, "_over_rows", watched)
+    assert chosen(1) == exact and sum(settled) > 1000
 
 
 def test_propensities_survive_a_change_to_the_callers_array(line):

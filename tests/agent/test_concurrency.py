@@ -67,7 +67,7 @@ def test_two_threads_that_build_models_each_see_their_own_sites():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 def test_a_fork_after_jax_has_run_gets_an_error_and_not_a_hang(coins, tmp_path):
-    agent, context = bb.Agent(coins), multiprocessing.get_context("fork")
+    agent, context = bb.Agent(coins, bb.Thompson()), multiprocessing.get_context("fork")
     decision, messages = agent.choose(), context.SimpleQueue()
 
     def child():

@@ -41,7 +41,7 @@ def test_old_rows_count_by_their_own_age(pair, agent_on, tmp_path):
     agent, other = agent_on(pair, half_life=timedelta(days=14))
     rows = (None, list("aabb"), [1, 0, 1, 0])
     agent.update(*rows, weights=[500, 4500, 250, 4750], times=NOW - timedelta(days=364))
-    np.testing.assert_allclose(other().probabilities(1), 0.5, atol=0.03)
+    np.testing.assert_allclose(other().predict()["mean"], 0.5, atol=0.001)
     agent.update(*rows, times=[NOW - timedelta(days=days) for days in (14, 0, 42, 28)])
     expected = np.array([[1 / 2, 1 / 8], [1, 1 / 4]]) + np.array([[500, 250], [4500, 4750]]) / 2**26
     np.testing.assert_allclose(counts(other()), expected)
@@ -254,7 +254,7 @@ def test_settings_left_at_their_defaults_take_the_stored_values(line, tmp_path):
 
 def test_decisions_between_changes_of_arms_share_their_beliefs_memory_and_keep_their_propensities():
     def turnover(read):
-        agent, decisions = bb.Agent(bb.models.bernoulli(200), bb.EpsilonGreedy(0.5), seed=0), []
+        agent, decisions = bb.Agent(bb.models.bernoulli(200), bb.Thompson(), seed=0), []
         for label in range(200, 260):
             agent.retire_arm(label - 200)
             agent.add_arm(label)

@@ -72,12 +72,14 @@ def test_arms_that_tie_are_equally_likely(planner, model, context):
     np.testing.assert_allclose(chances(planner, situation), 1 / situation.belief.n_arms)
 
 
-def test_frequencies_match_the_propensities():
+def test_a_batch_takes_turns_among_equal_arms_and_breaks_their_ties_at_random():
     agent = bb.Agent(bb.models.bernoulli(5), bb.DeepValueIteration(discount=0.99), seed=0)
     agent.update(None, [0, 0, 1], [0, 0, 0])
-    decisions = agent.choose_many(20_000, available=[0, 1, 2, 3])
-    np.testing.assert_allclose(decisions.propensity, 0.5)
-    np.testing.assert_allclose(np.bincount(decisions.arm, minlength=5) / 20_000, [0, 0, 0.5, 0.5, 0], atol=0.015)
+    decisions = agent.choose_many(200, available=[0, 1, 2, 3])
+    np.testing.assert_allclose(decisions.propensity[:4], [0.5, 1] * 2)
+    counts, tied = np.bincount(decisions.arm, minlength=5), decisions.arm[decisions.propensity == 0.5]
+    assert counts[2] == pytest.approx(counts[3], abs=1) and counts[2] > 80 and counts[4] == 0
+    assert np.mean(tied == 2) == pytest.approx(0.5, abs=0.15)
     only = agent.choose(available=[0])
     assert (only.arm, only.propensity) == (0, 1)
 

@@ -36,8 +36,8 @@ def test_an_agent_is_valued_by_what_it_would_choose_and_is_left_alone(model, log
     table = table.replace({"device": {"desk": "watch"}})  # an unseen level is not an empty cell
     result = bb.evaluate(agent, table, arms, rewards, propensities)
     assert (agent.history.count, len(agent.decisions())) == (200, 0)
-    chosen = agent.choose_many(table).arm
-    np.testing.assert_array_equal(chosen, twin.choose_many(table).arm)
+    chosen = np.array(agent.arms)[agent.probabilities(table).argmax(1)]
+    np.testing.assert_array_equal(agent.choose_many(table).arm, twin.choose_many(table).arm)
     assert result["value"].sel(estimator="ips") == pytest.approx(np.mean(3 * (chosen == arms) * rewards))
 
 

@@ -46,7 +46,7 @@ def assert_same(found, expected, name):
 
 @pytest.mark.filterwarnings("ignore:this agent was stored")
 @pytest.mark.parametrize("name", EXPECTED)
-def test_every_kind_of_agent_opens_whole_and_goes_on(name, tmp_path):
+def test_every_kind_of_agent_opens_whole_and_goes_on(name, tmp_path, monkeypatch):
     """The model and planner are passed again, as the program that wrote the file would pass them."""
     case, expected, path = CASES[name.partition(".")[0]], EXPECTED[name], unpacked(name, tmp_path)
     case = case._replace(model=built_once(case.model))
@@ -54,10 +54,13 @@ def test_every_kind_of_agent_opens_whole_and_goes_on(name, tmp_path):
     written, again = path.read_bytes(), tmp_path / "again.db"
     bb.Agent.load(path, case.model(), case.planner, clock=then).save(again)
     assert path.read_bytes() == written
+    # The recorded decisions are those of planners that ignore what is pending.
+    monkeypatch.setattr(type(case.planner), "sees_pending", False)
     for file in (path, again):
         agent = bb.Agent.load(file, case.model(), case.planner, clock=then)
         assert_same(reading(agent, case), expected["held"], name)
         assert_same(going_on(agent, case), expected["then"], name)
+    monkeypatch.undo()
     passed = (case.model(), case.planner) if any(word in name for word in CUSTOM) else ()
     with bb.Agent.open(path, *passed, clock=then) as agent:
         assert_same(reading(agent, case), expected["held"], name)

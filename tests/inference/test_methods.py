@@ -142,7 +142,7 @@ def test_successors_average_to_the_present_belief(name):
 def test_an_agent_makes_the_decisions_of_a_simulation_and_a_stored_copy_follows(tmp_path):
     model = MODELS["particles"]
     run = bb.simulate(bb.envs.from_model(model), model, bb.Thompson(), 60, 1, record=True).isel(planner=0, run=0)
-    agent = bb.Agent(model, seed=int(run.agent_seed))
+    agent = bb.Agent(model, bb.Thompson(), seed=int(run.agent_seed))
     for round, (arm, outcome) in enumerate(zip(run.arm.values, run.outcome.values, strict=True)):
         if round == 25:
             agent.save(tmp_path / "agent.db")

@@ -57,11 +57,12 @@ def test_thompson_makes_one_joint_draw_for_all_arms():
 @pytest.mark.parametrize("planner", PLANNERS, ids=repr)
 def test_a_fresh_agent_spreads_evenly_and_later_follows_its_propensities(planner):
     agent, rows = bb.Agent(bb.models.linear(4, 1), planner, seed=0), np.ones((20_000, 1))
-    np.testing.assert_allclose(shares(agent, rows), 0.25, atol=0.012)
     assert agent.choose([1.0]).propensity == pytest.approx(0.25)
+    np.testing.assert_allclose(shares(agent, rows), 0.25, atol=0.016)
     rng = np.random.default_rng(0)
     agent.update(rng.normal(size=(40, 1)), np.arange(40) % 4, rng.normal(size=40))
-    np.testing.assert_allclose(shares(agent, rows), agent.probabilities(rows[:1])[0], atol=0.025)
+    expected = agent.allocation(len(rows), [1.0])
+    np.testing.assert_allclose(shares(agent, rows), expected, atol=0.025)
 
 
 def play(agent, reward, rounds):

@@ -50,6 +50,10 @@ class NeuralBelief[Trained](Belief):
     tally: Tally
     settings: Settings = static()
 
+    @property
+    def rows_seen(self) -> Float[Array, ""]:
+        return self.replay.mass
+
     # Whether arms are drawn independently even where they share their uncertain weights.
     _independent: ClassVar[bool] = False
 

@@ -105,6 +105,7 @@ class DeepValueIteration(HorizonPlanner):
     seed: int = 0
 
     randomised = False
+    sees_pending = True
     # Too long a horizon adds only logarithmic regret, while too short a one can lose the best arm for good.
     least_rounds = 2000
 

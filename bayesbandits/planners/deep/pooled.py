@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.neural.perceptron import Weights
+from bayesbandits.beliefs.pending import Anticipated
 from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.planners.backup import BetaArm, backup
 from bayesbandits.planners.deep.form import Outlook, ValueForm
@@ -116,7 +117,11 @@ def _base_value(networks: Networks, counts: Float[Array, "*batch arms 2"], avail
 
 def _counts(outlook: Outlook) -> Counts:
     counts = outlook.situation.belief.beta_counts()
-    return outlook.tally if counts is None else jnp.stack(counts, -1)
+    if counts is not None:
+        return jnp.stack(counts, -1)
+    # The tally stands in for the belief, so it takes pending decisions at their means, as a belief's counts do.
+    belief, tally = outlook.situation.belief, outlook.tally
+    return tally * (1 + belief.pulls / tally.sum(-1))[:, None] if isinstance(belief, Anticipated) else tally
 
 
 def _context(outlook: Outlook) -> Float[Array, " width"]:

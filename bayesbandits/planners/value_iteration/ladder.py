@@ -21,7 +21,7 @@ from bayesbandits.beliefs.protocol import PerArm
 from bayesbandits.data.records import Label
 from bayesbandits.numerics import normal_quadrature, pytree, static
 from bayesbandits.planners.backup import backup
-from bayesbandits.planners.gaps import TINY, Gaps, alike, first
+from bayesbandits.planners.gaps import TINY, Gaps, alike, first, gaps_to_leader
 from bayesbandits.planners.lookahead import DISCOUNTED_GAIN, block_of_pulls, worth_of_arms
 from bayesbandits.planners.protocol import Situation
 from bayesbandits.planners.value_iteration.contexts import long_run_shares
@@ -93,10 +93,9 @@ class Ladder(Table):
         worth = jnp.where(alike(scores, here.reward, best), jnp.sum(jnp.where(best, worth, 0)), worth)
 
         later = (step.rounds_left - 1) * step.share
+        gaps = gaps_to_leader(belief, situation.context, situation.available)
         beyond = (step.made >= self.rungs[-1]) | ~jnp.isfinite(worth).all()
-        return jnp.where(
-            beyond, worth_of_arms(belief, situation.context, situation.available, later, max(self.gain, 1)), worth
-        )
+        return jnp.where(beyond, worth_of_arms(gaps, situation.available, later, max(self.gain, 1)), worth)
 
     def describe(self, arms: Sequence[Label], contexts: Sequence[str]) -> xr.Dataset:
         coords: dict[str, object] = {"round": np.array(self.rungs) + 1}

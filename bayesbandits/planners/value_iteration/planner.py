@@ -74,6 +74,7 @@ class ValueIteration(Settings):
     )
 
     randomised: ClassVar[bool] = False
+    sees_pending: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
