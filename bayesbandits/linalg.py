@@ -74,6 +74,21 @@ def potter(
     return spread / growth, root - (weight / (growth + jnp.sqrt(growth)) * spread)[:, None] * loading, variance
 
 
+def fewest_columns(loadings: Float[Array, "rows columns"]) -> Float[Array, "rows fewer"]:
+    """Loadings with the same inner products between rows, and no more columns than rows (Gram-Schmidt)."""
+    rows, columns = loadings.shape
+    if columns <= rows:
+        return loadings
+
+    def take_out(rest: Array, row: Array) -> tuple[Array, Array]:
+        length = jnp.sqrt(jnp.sum(rest[row] ** 2))
+        direction = jnp.where(length > 1e-140, rest[row] / length, 0)
+        column = times(rest, direction)
+        return rest - column[:, None] * direction, column
+
+    return jax.lax.scan(take_out, jnp.where(jnp.isfinite(loadings), loadings, 0), jnp.arange(rows))[1].T
+
+
 def eigen(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
     """A symmetric matrix's eigenvalues and eigenvectors.
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from bayesbandits.beliefs.protocol import Belief, PerArm
+PerArm = Float[Array, " arms"]
 
 _NUMBERS_AT_ONCE = 2**23
 
@@ -23,7 +23,7 @@ def share_of_best(scores: PerArm, available: Bool[Array, " arms"]) -> PerArm:
     return best / jnp.sum(best, dtype=float)
 
 
-def summed_over_draws(shares: Callable[[PRNGKeyArray], PerArm], keys: PRNGKeyArray, belief: Belief) -> PerArm:
-    """The sum of a function that draws from this belief, over as many keys at a time as memory allows."""
-    at_once = max(_NUMBERS_AT_ONCE // belief.values_per_draw, 1)
+def summed_over_draws(shares: Callable[[PRNGKeyArray], PerArm], keys: PRNGKeyArray, values_per_draw: int) -> PerArm:
+    """The sum of a function that draws this many numbers, over as many keys at a time as memory allows."""
+    at_once = max(_NUMBERS_AT_ONCE // values_per_draw, 1)
     return (jax.vmap(shares)(keys) if at_once >= len(keys) else jax.lax.map(shares, keys, batch_size=at_once)).sum(0)

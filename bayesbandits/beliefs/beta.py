@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.chances import saddlepoint_deviate
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
 from bayesbandits.beliefs.rates import RateBelief
 from bayesbandits.beliefs.structure import over_arms
@@ -56,6 +57,19 @@ class BetaBelief(RateBelief):
     def _rate_moments(self) -> tuple[PerArm, PerArm]:
         a, b = self.shapes
         return a / (a + b), a * b / ((a + b) ** 2 * (a + b + 1))
+
+    @property
+    def _rate_range(self) -> tuple[PerArm, PerArm]:
+        (rate, variance), total = self._rate_moments, sum(self.shapes)
+        reach = 6 * jnp.sqrt(variance) + 20 / total
+        return jnp.maximum(rate - reach, 0), jnp.minimum(rate + reach, 1)
+
+    def _deviates(self, rates: Array) -> Array:
+        a, b = self.shapes
+        excess = (a + b) * jnp.clip(rates, 0, 1) - a
+        deviance = -2 * (a * jnp.log1p(jnp.maximum(excess / a, -1)) + b * jnp.log1p(jnp.maximum(-excess / b, -1)))
+        sd = jnp.sqrt(a * b / (a + b))
+        return saddlepoint_deviate(deviance, excess / sd, (b - a) / (3 * sd * (a + b)))
 
     def _drawn_rates(self, key: PRNGKeyArray) -> PerArm:
         gammas = standard_gamma(key, jnp.stack(self.shapes))

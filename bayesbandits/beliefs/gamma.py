@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.chances import saddlepoint_deviate
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
 from bayesbandits.beliefs.rates import RateBelief
 from bayesbandits.beliefs.structure import over_arms
@@ -49,6 +50,18 @@ class GammaBelief(RateBelief):
     def _rate_moments(self) -> tuple[PerArm, PerArm]:
         a, b = self.shapes
         return a / b, a / b**2
+
+    @property
+    def _rate_range(self) -> tuple[PerArm, PerArm]:
+        a, b = self.shapes
+        return jnp.maximum(a - 6 * jnp.sqrt(a), 0) / b, (a + 6 * jnp.sqrt(a) + 20) / b
+
+    def _deviates(self, rates: Array) -> Array:
+        a, b = self.shapes
+        excess = b * jnp.maximum(rates, 0) - a
+        return saddlepoint_deviate(
+            2 * (excess - a * jnp.log1p(excess / a)), excess / jnp.sqrt(a), 1 / (3 * jnp.sqrt(a))
+        )
 
     def _drawn_rates(self, key: PRNGKeyArray) -> PerArm:
         a, b = self.shapes

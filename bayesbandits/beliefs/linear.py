@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.gaussian import Gaussian, Scalar
 from bayesbandits.beliefs.normal import NormalBelief
@@ -72,6 +72,15 @@ class UnknownNoiseBelief(LinearBelief):
         first, second = jax.random.split(key)
         sd = jnp.sqrt(self.rate / standard_gamma(first, self.shape))
         return jnp.where(self._unscaled, 0, super().draw(second, context, scale * sd))
+
+    def estimated_chances(
+        self, key: PRNGKeyArray, context: Context, available: Bool[Array, " arms"], scale: float, count: int
+    ) -> PerArm:
+        found = super().estimated_chances(key, context, available, scale, count)
+        return jnp.where(self._unscaled, available / available.sum(), found)
+
+    def _spread_factors(self, key: PRNGKeyArray, count: int) -> Float[Array, "draws 1"]:
+        return jnp.sqrt(self.rate / standard_gamma(key, jnp.full((count, 1), self.shape)))
 
     def scores(self, context: Context) -> Scores:
         mean, shared, own, noise = super().scores(context)

@@ -5,7 +5,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores
@@ -66,8 +66,19 @@ class MixtureBelief(Parametric):
 
     def draw(self, key: PRNGKeyArray, context: Context, scale: float = 1.0) -> PerArm:
         first, second = jax.random.split(key)
-        # Every component draws, so that many draws share all the work that does not depend on their noise.
+        # Every component draws, so that the rows of a batch need no copies of their components.
         return self.each(lambda component: component.draw(second, context, scale))[self.drawn(first)]
+
+    def estimated_chances(
+        self, key: PRNGKeyArray, context: Context, available: Bool[Array, " arms"], scale: float, count: int
+    ) -> PerArm:
+        size = len(self.gained)
+        share = min(count, 2 * count // size)  # Twice an even share, since their weights differ.
+
+        def of(pair: tuple[ApproximateBelief, PRNGKeyArray]) -> PerArm:
+            return pair[0].replace(arms=self.arms).estimated_chances(pair[1], context, available, scale, share)
+
+        return self.weights @ jax.lax.map(of, (self.stacked, jax.random.split(key, size)))
 
     def scores(self, context: Context) -> Scores:
         weights, found = self.weights, self.each(lambda component: component.scores(context))

@@ -1,6 +1,7 @@
 """What planners ask of a normal belief about the parameters, exact or approximate."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -8,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from bayesbandits.beliefs import spread_bounds
+from bayesbandits.beliefs.best import share_of_best
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Scalar
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm, Scores, standard_normal
 from bayesbandits.beliefs.structure import Design, Form, Hyper, Indices, Parametric, Play, outcome_moments, over_arms
@@ -19,6 +21,7 @@ from bayesbandits.numerics import normal_quadrature, pytree
 
 Rule = tuple[np.ndarray, np.ndarray]  # nodes, shaped (nodes, dimensions), and their weights
 _SUCCESSORS = 8
+_NUMBERS_AT_ONCE = 2**16
 # A peak of the reward is sought on a grid with this many points on each side, and again around the best of them.
 _SIDE, _NARROWINGS = 16, 3
 
@@ -90,6 +93,28 @@ class NormalBelief(Parametric):
         mean, shared, own, noise = self.scores(context)
         mean, slope = jax.jvp(lambda scores: self.rewards(context, scores), (mean,), (jnp.ones_like(mean),))
         return Scores(mean, slope[:, None] * shared, slope[:, None] * own, slope**2 * noise)
+
+    def estimated_chances(
+        self, key: PRNGKeyArray, context: Context, available: Bool[Array, " arms"], scale: float, count: int
+    ) -> PerArm:
+        if not self.exact_scores:
+            return super().estimated_chances(key, context, available, scale, count)
+        scores, by_index = self._per_arm(context, self._score), self.structure.ranked_by_index
+        # In pieces, so that the draws fit a cache however many arms there are.
+        pieces = min(math.ceil(count * self.n_arms / _NUMBERS_AT_ONCE), count // 2)
+
+        def piece(key: PRNGKeyArray) -> PerArm:
+            first, second = jax.random.split(key)
+            moves = scores.moves(first, math.ceil(count / pieces / 2))
+            drawn = scores.mean + scale * self._spread_factors(second, len(moves)) * moves
+            drawn = drawn if by_index else jax.vmap(self.rewards, (None, 0))(context, drawn)
+            return jax.vmap(share_of_best, (0, None))(drawn, available).mean(0)
+
+        return jax.lax.map(piece, jax.random.split(key, pieces)).mean(0)
+
+    def _spread_factors(self, key: PRNGKeyArray, count: int) -> Float[Array, "draws 1"] | float:
+        """What each of some draws from the normal is widened by."""
+        return 1.0
 
     def spread_bounds(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
         structure = self.structure

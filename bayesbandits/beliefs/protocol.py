@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bayesbandits.beliefs.best import PerArm as PerArm
+from bayesbandits.beliefs.best import share_of_best, summed_over_draws
 from bayesbandits.data.records import ArmTable, Rows
+from bayesbandits.linalg import fewest_columns
 from bayesbandits.numerics import in_float64, pytree, static, wrap_in_float64
 
 if TYPE_CHECKING:
@@ -17,7 +21,6 @@ if TYPE_CHECKING:
 
 # Either one vector for all arms, shaped (width,), or one for each, shaped (arms, width).
 Context = Float[Array, "*arms width"]
-PerArm = Float[Array, " arms"]
 
 
 class Moments(NamedTuple):
@@ -59,6 +62,16 @@ class Scores(NamedTuple):
         noise = standard_normal(key, shared + arms)
         own_sd = jnp.sqrt(jnp.sum(self.own**2, -1))
         return self.mean + scale * (jnp.sum(self.shared * noise[:shared], -1) + own_sd * noise[shared:])
+
+    @in_float64
+    def moves(self, key: PRNGKeyArray, pairs: int) -> Float[Array, "draws arms"]:
+        """Many joint draws of the scores' deviations from their means, in opposite pairs."""
+        loadings, has_own = fewest_columns(self.shared), self.own.size > 0
+        arms, shared = loadings.shape
+        noise = standard_normal(key, pairs * (shared + arms * has_own)).reshape(pairs, -1)
+        moves = noise[:, :shared] @ loadings.T
+        moves += noise[:, shared:] * jnp.sqrt(jnp.sum(self.own**2, -1)) if has_own else 0
+        return (np.array([1.0, -1.0])[:, None, None] * moves).reshape(2 * pairs, arms)
 
 
 def standard_normal(key: PRNGKeyArray, size: int) -> Float[Array, " size"]:
@@ -154,8 +167,19 @@ class Belief(abc.ABC):
         return None
 
     def chances_of_best(self, context: Context, available: Bool[Array, " arms"], scale: float = 1.0) -> PerArm | None:
-        """The exact chance that each available arm is the best in `draw`, where that is cheap."""
+        """The chance that each available arm is the best in `draw`, where that can be had without drawing."""
         return None
+
+    @in_float64
+    def estimated_chances(
+        self, key: PRNGKeyArray, context: Context, available: Bool[Array, " arms"], scale: float, count: int
+    ) -> PerArm:
+        """The same chances, as precise as this many draws make them."""
+
+        def shares(key: PRNGKeyArray) -> PerArm:
+            return share_of_best(self.draw(key, context, scale), available)
+
+        return summed_over_draws(shares, jax.random.split(key, count), self.values_per_draw) / count
 
     def spread_bounds(self, fine: bool) -> Callable[[], tuple[Self, Self]] | None:
         """A callable pytree that gives two cheaper beliefs, with less and more spread than this, to prune batches."""

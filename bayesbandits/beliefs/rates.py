@@ -1,16 +1,20 @@
 """What the conjugate beliefs about one independent rate for each arm have in common."""
 
 import abc
-from typing import Self
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from bayesbandits.beliefs import chances
 from bayesbandits.beliefs.gaussian import Scalar
 from bayesbandits.beliefs.protocol import Context, Moments, PerArm
-from bayesbandits.beliefs.structure import Parametric, Play, over_arms
+from bayesbandits.beliefs.structure import Parametric, Play, RatePrior, over_arms
 from bayesbandits.numerics import pytree
+
+# Under a prior with a smaller shape, the deviates are too rough.
+_LEAST_SHAPE = 0.5
 
 
 @pytree
@@ -40,6 +44,32 @@ class RateBelief(Parametric):
     @abc.abstractmethod
     def _rates_at(self, scores: PerArm) -> PerArm:
         """The inverse of the link."""
+
+    @abc.abstractmethod
+    def _deviates(self, rates: Float[Array, "points arms"]) -> Float[Array, "points arms"]:
+        """The z for which each arm's rate is below these with chance Φ(z)."""
+
+    @property
+    @abc.abstractmethod
+    def _rate_range(self) -> tuple[PerArm, PerArm]:
+        """Rates that enclose all but a billionth of each arm's distribution."""
+
+    def chances_of_best(self, context: Context, available: Bool[Array, " arms"], scale: float = 1.0) -> PerArm | None:
+        prior = cast(RatePrior, self.structure.conjugate)
+        if scale == 0 or prior.shapes[:, : 1 if prior.of_events else 2].min() < _LEAST_SHAPE:
+            return None
+        rate = self._rate_moments[0]
+        mean, slope = jax.jvp(lambda rate: self._rewards(context, rate), (rate,), (jnp.full_like(rate, scale),))
+        # Arms whose reward is fixed all get one narrow normal, which shares their ties evenly.
+        is_fixed, narrow = slope == 0, 1e-10 * jnp.abs(jnp.where(available, mean, 0)).max() + 1e-100
+        ends = jnp.stack([mean + slope * (end - rate) for end in self._rate_range])
+        ends += is_fixed * narrow * jnp.array([[-6], [6]])
+
+        def deviates(rewards: Array) -> Array:
+            found = jnp.sign(slope) * self._deviates(rate + (rewards - mean) / slope)
+            return jnp.where(is_fixed, (rewards - mean) / narrow, found)
+
+        return chances.chances_of_best(deviates, ends.min(0), ends.max(0), available)
 
     def moments(self, context: Context) -> Moments:
         rate, variance = self._rate_moments

@@ -71,7 +71,7 @@ def _summary(belief: Belief, context: Array, available: Bool[Array, " arms"]) ->
 
     chance = belief.chances_of_best(context, available)
     if chance is None:
-        chance = summed_over_draws(shares, jax.random.split(make_key(0), _DRAWS), belief) / _DRAWS
+        chance = summed_over_draws(shares, jax.random.split(make_key(0), _DRAWS), belief.values_per_draw) / _DRAWS
     return *belief.predict(context)[0], chance
 
 

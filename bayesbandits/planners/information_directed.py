@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.best import best_arms
-from bayesbandits.beliefs.protocol import Belief, PerArm, Scores, standard_normal
+from bayesbandits.beliefs.protocol import Belief, PerArm
 from bayesbandits.data.checks import whole_number
 from bayesbandits.numerics import make_key
 from bayesbandits.planners.gaps import TINY, alike, first
@@ -52,7 +52,7 @@ class InformationDirected(Planner):
     def probabilities(self, situation: Situation, key: PRNGKeyArray) -> PerArm:
         belief, context, available = situation.belief, situation.context, situation.available
         scores = belief.scores(context)
-        moves = _antithetic_moves(scores, make_key(situation.state), self.draws // 2)
+        moves = scores.moves(make_key(situation.state), self.draws // 2)
         rewards = jax.vmap(lambda move: belief.rewards(context, scores.mean + move))(moves)
         rewards = jnp.where(available, rewards, -jnp.inf)
         regret = jnp.mean(rewards.max(-1, keepdims=True) - rewards, 0)
@@ -84,14 +84,6 @@ def least_ratio(regret: PerArm, information: PerArm, available: Bool[Array, " ar
         share = jnp.where(extra_cost * extra_gain > 0, inner, (extra_cost < 0) | (extra_gain > 0))
         other = first(best_arms(-((cost + share * extra_cost) ** 2) / (gain + share * extra_gain), available))
     return one, other, jnp.sum(jnp.where(other, share, 0))
-
-
-def _antithetic_moves(scores: Scores, key: PRNGKeyArray, pairs: int) -> Float[Array, "draws arms"]:
-    """Joint draws of the scores' deviations from their means, in antithetic pairs."""
-    arms, shared = scores.shared.shape
-    noise = standard_normal(key, pairs * (shared + arms)).reshape(pairs, -1)
-    moves = noise[:, :shared] @ scores.shared.T + noise[:, shared:] * jnp.sqrt(jnp.sum(scores.own**2, -1))
-    return jnp.concatenate([moves, -moves])
 
 
 def _explained_variance(moves: Float[Array, "draws arms"], best: Array) -> PerArm:

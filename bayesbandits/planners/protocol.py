@@ -135,7 +135,7 @@ class Planner:
         # The decision's own draw is one of the draws. So the played arm's estimate is never zero, and its inverse,
         # the importance weight of a logged row, is nearly unbiased.
         others = jax.random.split(jax.random.fold_in(key, 2), PROPENSITY_DRAWS - 1)
-        return (shares(key) + summed_over_draws(shares, others, situation.belief)) / PROPENSITY_DRAWS
+        return (shares(key) + summed_over_draws(shares, others, situation.belief.values_per_draw)) / PROPENSITY_DRAWS
 
     def advance(self, situation: Situation, arm: Array) -> PyTree:
         """The state after a decision, whether or not its outcome ever comes."""
