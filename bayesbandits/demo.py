@@ -12,7 +12,7 @@ from rich.table import Table
 from bayesbandits import envs, plot
 from bayesbandits.agent.agent import Agent
 from bayesbandits.planners.epsilon_greedy import EpsilonGreedy
-from bayesbandits.planners.lookahead import Lookahead
+from bayesbandits.planners.soft_lookahead import SoftLookahead
 from bayesbandits.planners.thompson import Thompson
 from bayesbandits.planners.ucb import UCB
 from bayesbandits.simulation import simulate
@@ -26,7 +26,7 @@ def run(out_dir: str | Path = "output") -> dict[str, xr.Dataset]:
     out = Path(out_dir)
     out.mkdir(parents=True, exist_ok=True)
     planners = {
-        "Lookahead": Lookahead(horizon=ROUNDS),
+        "SoftLookahead (default)": SoftLookahead(),
         "UCB": UCB(),
         "Thompson": Thompson(),
         "EpsilonGreedy": EpsilonGreedy(),
@@ -39,7 +39,7 @@ def run(out_dir: str | Path = "output") -> dict[str, xr.Dataset]:
     console.print(_table(results))
     _draw_regret(results, out / "regret.png")
     # An agent that learns from one simulated run holds the posterior that this run ended with.
-    played = results["Seat pricing: revenue lost"].sel(planner="Thompson", run=0)
+    played = results["Seat pricing: revenue lost"].isel(planner=0, run=0)
     agent = Agent(pricing.model, seed=0)
     agent.update(played.context.values, played.arm.values, played.outcome.values)
     _draw_posterior(agent, out / "posterior.png")
@@ -77,6 +77,6 @@ def _draw_posterior(agent: Agent, path: Path) -> None:
     for ax in figure.axes:
         # A slope's tick labels are long, and more of them would run into each other.
         ax.locator_params(nbins=3, axis="x")
-    figure.suptitle(f"Seat pricing: the posterior after {ROUNDS} rounds of Thompson sampling")
+    figure.suptitle(f"Seat pricing: the posterior after {ROUNDS} rounds of the default planner")
     figure.savefig(path, dpi=130)
     plt.close(figure)

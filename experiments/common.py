@@ -19,7 +19,7 @@ from bayesbandits import step
 UCI_SETS = ("mushroom", "shuttle", "adult", "magic", "letter")
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 HORIZON_PLANNERS = ("Lookahead", "Gittins", "DeepValueIteration", "ValueIteration")
-PLANNERS = ("Thompson", "UCB", "EpsilonGreedy", "InformationDirected", *HORIZON_PLANNERS)
+PLANNERS = ("SoftLookahead", "Thompson", "UCB", "EpsilonGreedy", "InformationDirected", *HORIZON_PLANNERS)
 
 
 def parser(description: str | None, data: bool = False) -> argparse.ArgumentParser:

@@ -1,5 +1,7 @@
 """What an agent's bookkeeping costs: a propensity, a stored round, and 20,000 arms that come and go."""
 
+import functools
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,24 +26,35 @@ def _microseconds(call: Callable[[], Any], repeats: int) -> list[float]:
     return [float(np.median(times[5:])), float(np.mean(times[5:])), float(np.percentile(times[5:], 99))]
 
 
+def _play(agent: bb.Agent, context: np.ndarray | None, read: bool) -> float:
+    decision = agent.choose(context)
+    propensity = read and decision.propensity
+    agent.observe(decision, 0.0)
+    return propensity
+
+
 def rounds(folder: Path, repeats: int, seed: int) -> list[list[Any]]:
     """`choose` and `observe` on a linear model with 4 arms and 20 features."""
-    rng, model, lines = np.random.default_rng(seed), bb.models.linear(4, context=20, noise_sd=1.0), []
+    rng, model, lines = np.random.default_rng(seed), bb.models.linear(4, context=20, noise_sd=1.0, pooled=False), []
     context = rng.normal(size=20)
-    for planner in (bb.UCB(), bb.Thompson()):
+    for planner in (bb.SoftLookahead(), bb.Thompson()):
         name = type(planner).__name__
         in_memory, stored = bb.Agent(model, planner, seed), bb.Agent.open(folder / f"{name}.db", model, planner)
         ways = {"in memory": (in_memory, False), "reading the propensity": (in_memory, True), "stored": (stored, True)}
         for way, (agent, read) in ways.items():
-
-            def play(agent: bb.Agent = agent, read: bool = read) -> Any:
-                decision = agent.choose(context)
-                propensity = read and decision.propensity
-                agent.observe(decision, 1.0)
-                return propensity
-
-            lines.append([name, way, *_microseconds(play, repeats)])
+            lines.append([name, way, *_microseconds(functools.partial(_play, agent, context, read), repeats)])
         stored.close()
+    return lines
+
+
+def propensities(repeats: int, seed: int) -> list[list[Any]]:
+    """A round on Beta arms that have 20 rows each, with and without reading its propensity."""
+    rng, lines = np.random.default_rng(seed), []
+    for planner, arms in itertools.product((bb.SoftLookahead(), bb.Thompson()), (4, 100, 1000)):
+        agent = bb.Agent(bb.models.bernoulli(arms), planner, seed)
+        agent.update(None, rng.integers(arms, size=20 * arms), rng.random(20 * arms) < 0.1)
+        alone, read = (_microseconds(functools.partial(_play, agent, None, read), repeats)[0] for read in (False, True))
+        lines.append([type(planner).__name__, arms, alone, read])
     return lines
 
 
@@ -63,12 +76,14 @@ def turnover(arms: int, seed: int) -> list[list[Any]]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    """Print both tables. The file is written under `--out`, whose disk decides the cost of a stored round."""
+    """Print the tables. The file is written under `--out`, whose disk decides the cost of a stored round."""
     args = common.parser(__doc__).parse_args(argv)
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.out) as folder:
         lines = rounds(Path(folder), 20 if args.quick else 1200, args.seed)
     common.write_table(args.out, "stored_round", ["planner", "round", "median µs", "mean µs", "99th µs"], lines)
+    header = ["planner", "arms", "µs a round", "with its propensity"]
+    common.write_table(args.out, "propensities", header, propensities(20 if args.quick else 400, args.seed))
     header = ["arms so far", "µs to replace an arm and play", "positions", "peak MB"]
     common.write_table(args.out, "arm_turnover", header, turnover(400 if args.quick else 20_000, args.seed))
 

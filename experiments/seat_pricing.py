@@ -34,7 +34,7 @@ class ZeroedTable(bb.ValueIteration):
 def methods(env: Any, rounds: int) -> dict[str, dict[str, Any]]:
     """The methods, in groups: ours, the paper's as its notebook ran them, and its baselines given a fair chance."""
     chain, payoff = (env.contexts, env.transition), tuple(map(float, env.arms.labels))
-    revenue = bb.models.linear(env.arms.labels, context=1, payoff=payoff)
+    revenue = bb.models.linear(env.arms.labels, context=1, payoff=payoff, pooled=False)
     # One binary column allows one split, so these are the same trees as the notebook's of depth 5.
     trees = baselines.TreeUCB(payoff=payoff, capacity=rounds, depth=1, bins=2)
     return {

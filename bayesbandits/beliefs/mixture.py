@@ -30,7 +30,7 @@ class MixtureBelief(Parametric):
     @property
     def leading(self) -> ApproximateBelief:
         """The most probable component."""
-        return self.component(jnp.argmax(self.weights))
+        return self.component(jnp.argmax(self.weights) if len(self.gained) > 1 else 0)
 
     @property
     def rows_seen(self) -> Float[Array, ""]:
@@ -44,13 +44,23 @@ class MixtureBelief(Parametric):
     def values_per_draw(self) -> int:
         return self.gained.shape[-1] * self.stacked.replace(arms=self.arms).values_per_draw
 
-    def component(self, index: Int[Array, ""]) -> ApproximateBelief:
+    def component(self, index: Int[Array, ""] | int) -> ApproximateBelief:
         """One of the components."""
         return jax.tree.map(lambda part: jnp.asarray(part)[index], self.stacked).replace(arms=self.arms)
 
     def drawn(self, key: PRNGKeyArray) -> Int[Array, ""]:
         """The position of a component, drawn by its weight."""
-        return jax.random.categorical(key, self._log_weights)
+        return jax.random.categorical(key, self._log_weights) if len(self.gained) > 1 else jnp.zeros((), int)
+
+    def with_components(self, stacked: ApproximateBelief, log_density: Float[Array, " components"]) -> Self:
+        """The belief after a row, from the components after it and its log density under each before."""
+        gained = self.gained + log_density
+        return self.replace(stacked=stacked.replace(arms=None), gained=gained - gained.max())
+
+    def has_drifted(self, drifted: Callable[[ApproximateBelief], Bool[Array, ""]]) -> Bool[Array, ""]:
+        """Whether that is true of most components, or the hyperparameters have moved about an sd."""
+        weights = jax.nn.softmax(jnp.log(self.node_weights) + self.gained)
+        return (weights @ self.each(drifted) > 0.5) | (jnp.sum(weights**2 / self.node_weights) > 2.5)
 
     def each[T](self, function: Callable[[ApproximateBelief], T]) -> T:
         """`function` of every component, stacked."""

@@ -71,7 +71,7 @@ class Scores(NamedTuple):
         noise = standard_normal(key, pairs * (shared + arms * has_own)).reshape(pairs, -1)
         moves = noise[:, :shared] @ loadings.T
         moves += noise[:, shared:] * jnp.sqrt(jnp.sum(self.own**2, -1)) if has_own else 0
-        return (np.array([1.0, -1.0])[:, None, None] * moves).reshape(2 * pairs, arms)
+        return (moves * np.array([1.0, -1.0])[:, None, None]).reshape(2 * pairs, arms)
 
 
 def standard_normal(key: PRNGKeyArray, size: int) -> Float[Array, " size"]:

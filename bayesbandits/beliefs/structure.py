@@ -91,6 +91,18 @@ class NoisePrior(NamedTuple):
     anchored: tuple[tuple[float, ...], tuple[float, ...]] | None = None
 
 
+class Hierarchy(NamedTuple):
+    """Independent normal priors, of which some have a spread that is uniform up to a bound. Arrays are NumPy's."""
+
+    names: tuple[str, ...]  # of the spreads, which are the first hyperparameters
+    bounds: Float[np.ndarray, " spreads"]
+    group: Params  # each parameter's spread, or -1 if its sd is fixed
+    sd: Params  # that sd; 1 where it has a spread
+    anchored: Params  # a mask of those whose prior mean is the origin of the outcomes
+    learns_noise: bool  # whether the other hyperparameters are the arms' log noise variances
+    noise_sd: float | None  # if that is known
+
+
 class Design(NamedTuple):
     """indices = offset + on_shared @ shared + on_own @ own[arm]."""
 
@@ -158,6 +170,7 @@ class Structure:
     recipe: tuple[Callable[..., Structure], tuple[object, ...]]
     # With `rescaling`: the factor on each parameter, if that is all that the hyperparameters do to the indices.
     scaling: Callable[[Hyper], Params] | None = None
+    hierarchy: Hierarchy | None = None  # of a pooled built-in model
 
     def __reduce__(self) -> tuple[Callable[..., Structure], tuple[object, ...]]:
         return self.recipe
@@ -170,7 +183,7 @@ class Structure:
     @property
     def has_many_hypers(self) -> bool:
         """Whether there are too many hyperparameters to explore one by one."""
-        return self.hypers > FEW_HYPERS
+        return self.hypers > FEW_HYPERS and self.hierarchy is None
 
     @property
     def has_inner_product(self) -> bool:

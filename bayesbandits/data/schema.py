@@ -139,6 +139,14 @@ class Schema:
         number = (xp.where(empty, mean, value) - mean) / sd
         return xp.where(marks_empty, empty, xp.where(np.isnan(level), number, value == level))
 
+    def centred(self, values: Float[Array, "... features"]) -> Float[Array, "... features"]:
+        """Features, or their weights, less the mean over the levels of each category column."""
+        sources = np.array([feature.source if feature.level >= 0 else -1 for feature in self._features], int)
+        if not (columns := np.unique(sources[sources >= 0])).size:
+            return values
+        members = (sources[:, None] == columns).astype(float)
+        return values - values @ (members / members.sum(0)) @ members.T
+
     def gaps(self, raw: Float[ArrayLike, "... width"]) -> Float[Array, "... gaps"]:
         """Indicators of empty numbers in the columns for which `features` has none, named by `gap_names`."""
         empty = jnp.isnan(jnp.asarray(raw))

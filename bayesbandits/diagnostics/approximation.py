@@ -1,10 +1,12 @@
 """Whether the belief decides as the true posterior would: in each arm's expected reward and chance of being best."""
 
 import warnings
+from typing import cast
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from bayesbandits.beliefs.mixture import MixtureBelief
 from bayesbandits.beliefs.particles import ParticleBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.beliefs.structure import Values
@@ -16,6 +18,7 @@ from bayesbandits.inference import agreement, smc
 from bayesbandits.inference.agreement import Summary
 from bayesbandits.inference.history import History
 from bayesbandits.inference.laplace import Laplace
+from bayesbandits.inference.pooled_linear import PooledLinear
 from bayesbandits.models.model import Model
 
 # For a mean in sds, an sd and a chance. They are a fifth under the limits that we state, since the reference is noisy.
@@ -42,6 +45,9 @@ def check_approximation(
         window, history = history.rows, model.history()
         belief = history.learn(model.prior(), window)
         scope = f" Checked on a fit to the window of the latest {len(window.arm):,} rows."
+    model = model.given(belief)
+    if isinstance(belief.inference, PooledLinear):
+        belief = belief.inference.without_doubt(cast(MixtureBelief, belief))
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # A few divergences leave it good enough.
         reference, k = find_reference(model, belief, history, key)
     if reference is None:

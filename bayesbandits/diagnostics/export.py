@@ -23,6 +23,7 @@ _ROW_GROUPS = ("log_likelihood", "posterior_predictive", "prior_predictive", "ob
 GROUPS = ("posterior", "prior", *_ROW_GROUPS)
 DEFAULT_ROWS = 2000
 _MAX_DEFAULT_NUMBERS = 10_000_000  # in the prior group
+_MOST_AVERAGED = 500  # contexts
 _MAX_NUMBERS = 250_000_000  # 2 GB for one group
 
 
@@ -51,8 +52,8 @@ def to_arviz(
             independent, and are split into chains only because ArviZ's summaries need two.
         method: `"belief"` draws from the belief. `"nuts"` runs NumPyro's NUTS on the same function and the
             history's rows, and adds `sample_stats`.
-        context: Adds each arm's `expected_reward` to the posterior, at one round's context or at each of many.
-            Without it, a model that has no context still gets them, and a neural model gets them at recent contexts.
+        context: Where to give each arm's `expected_reward`, which leads the posterior: one round's context, or many.
+            Without it, they are averaged over recent contexts; a neural model gets them at each of those.
         groups: The groups wanted beside `posterior`, from `prior`, `log_likelihood`, `posterior_predictive`,
             `prior_predictive`, `observed_data` and `constant_data`, or `"all"`. By default all that exist,
             without the two prior groups if they would take more than 80 MB.
@@ -72,7 +73,9 @@ def to_arviz(
     contexts = export.contexts(context)
     export.refuse_if_huge(wanted, contexts)
     export.warn_if_partial(wanted, capped_on_request=max_rows is not None)
-    found = {"posterior": export.posterior(contexts)} | {name: getattr(export, name)() for name in wanted}
+    found = {"posterior": export.posterior(contexts, averaged=context is None)} | {
+        name: getattr(export, name)() for name in wanted
+    }
     if planning is not None and "transition_counts" in planning:
         found["posterior"]["transition"] = export.kernel(planning["transition_counts"])
     if method == "nuts":
@@ -122,7 +125,8 @@ class _Export:
 
     def contexts(self, context: TableLike) -> rewards.Contexts | None:
         if context is None and self.model.schema.width and isinstance(self.model, Model):
-            return None
+            count = int(np.clip(_MAX_DEFAULT_NUMBERS // (self.draws * len(self.model.arms)), 4, _MOST_AVERAGED))
+            return rewards.contexts_or_recent(self.model, None, self.window, count) if len(self.window.arm) else None
         return rewards.contexts_or_recent(self.model, context, self.window)
 
     def refuse_if_huge(self, wanted: list[str], contexts: rewards.Contexts | None) -> None:
@@ -159,17 +163,18 @@ class _Export:
         elif not self.history.complete:
             warnings.warn(f"LOO and the predictive groups see {window}", stacklevel=4)
 
-    def posterior(self, contexts: rewards.Contexts | None) -> xr.Dataset:
+    def posterior(self, contexts: rewards.Contexts | None, averaged: bool) -> xr.Dataset:
         if not isinstance(self.model, Model):
             assert contexts is not None
             draws = rewards.rewards_from_belief(self.model, self.belief, self._key("posterior"), self.draws, contexts)
             return self._numbered(self._reward_dataset(draws))
         dataset = self._sites(self._posterior_values)
         if contexts is not None:
-            reward = self._reward_dataset(rewards.rewards_from_sites(self.model, self._posterior_values, contexts))
+            draws = rewards.rewards_from_sites(self.model, self._posterior_values, contexts)
+            reward = self._reward_dataset(draws.mean(1, keepdims=True) if averaged else draws)
             repeats_a_site = any(site.equals(reward.expected_reward) for site in dataset.values())
             if self.model.schema.width or not repeats_a_site:
-                dataset = dataset.assign(reward)
+                dataset = reward.assign(dataset.drop_vars("expected_reward", errors="ignore"))
         return self._numbered(dataset)
 
     def kernel(self, counts: xr.DataArray) -> xr.DataArray:

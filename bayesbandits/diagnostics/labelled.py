@@ -30,10 +30,10 @@ def variable_name(name: Hashable) -> str:
 def site_dataset(
     model: Model, values: Mapping[str, ArrayLike], leading: tuple[str, ...], rows: Rows | None = None
 ) -> xr.Dataset:
-    """The sites' arrays, with their first axes named by `leading`. Spare arms and `idle_sites` are left out."""
-    variables, coords, idle = {}, {}, [] if rows is None else model.idle_sites(rows)
+    """The sites' arrays, with their first axes named by `leading`. Spare arms and `hidden_sites` are left out."""
+    variables, coords, hidden = {}, {}, model.hidden_sites(rows)
     for name, site in model.sites.items():
-        if name in idle:
+        if name in hidden:
             continue
         dims = [variable_name(dim) for dim in site.dims]
         variables[variable_name(name) + "_" * (name in ("chain", "draw", "arm"))] = (

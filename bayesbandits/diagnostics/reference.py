@@ -18,6 +18,7 @@ from bayesbandits.inference.automatic import can_afford_particles
 from bayesbandits.inference.evidence import Summing
 from bayesbandits.inference.history import History
 from bayesbandits.inference.particles import Particles
+from bayesbandits.inference.pooled import Pooled
 from bayesbandits.models.model import Model
 
 MAX_PARETO_K = 0.7
@@ -64,7 +65,9 @@ def find_reference(model: Model, belief: Belief, history: History, key: PRNGKeyA
         effective = 1 / np.sum(weights**2)
         if structure.is_near_normal and k <= MAX_PARETO_K and effective >= _ENOUGH_DRAWS:
             return Reference(proposed, weights, effective, "importance sampling"), k
-    if isinstance(belief, ParticleBelief) or (size <= _MOST_FOR_PARTICLES and can_afford_particles(structure, known)):
+    # A pooled model has one mode, which NUTS finds far sooner than particles do.
+    may_have_modes = not isinstance(belief.inference, Pooled) and size <= _MOST_FOR_PARTICLES
+    if isinstance(belief, ParticleBelief) or (may_have_modes and can_afford_particles(structure, known)):
         method = Particles()
         seed = int(jax.random.bits(key, dtype=np.uint32))
         fresh = method.learn(method.started(structure.unconstrained(), belief.arms, known, seed=seed), known)

@@ -44,12 +44,12 @@ def encode_contexts(model: BaseModel, context: TableLike) -> Contexts:
             raise error from None
 
 
-def contexts_or_recent(model: BaseModel, context: TableLike, rows: Rows) -> Contexts:
+def contexts_or_recent(model: BaseModel, context: TableLike, rows: Rows, count: int = _TYPICAL_CONTEXTS) -> Contexts:
     """The given contexts, or by default a sample of the recent ones."""
     if context is not None or not model.schema.width or not len(rows.arm):
         return encode_contexts(model, context)
     recent = np.asarray(rows.context)[-_RECENT_ROWS:]
-    return recent[spread_positions(len(recent), _TYPICAL_CONTEXTS)]
+    return recent[spread_positions(len(recent), count)]
 
 
 def count_parameters(model: BaseModel) -> int:

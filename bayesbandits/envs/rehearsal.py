@@ -165,4 +165,4 @@ def from_model(model: Model | AgentLike, contexts: object = None, *, censor_at: 
         jax.eval_shape(lambda key: source.prior_draws(key, 1), threefry_key(make_key(0)))  # refuses an improper prior
         return Rehearsal(source, rows, None, limits)
     draws = source.posterior_draws(agent.belief, make_key(0), POSTERIOR_DRAWS).values
-    return Rehearsal(source.given(agent.belief), rows, draws, limits)
+    return Rehearsal(source, rows, draws, limits)

@@ -168,7 +168,8 @@ class EvidenceHistory(History):
     @in_float64
     def moved_to(self, belief: Belief, prior: Belief) -> Belief:
         folded = self.inference.carried_to(belief, self.folded, prior)
-        if cast(Parametric, prior).structure.hypers == cast(Parametric, belief).structure.hypers:
+        old, new = (cast(Parametric, each).structure for each in (belief, prior))
+        if new.hypers == old.hypers or new.hierarchy is not None:
             moved = super().moved_to(belief, prior)
         else:
             moved = checked(self.inference.refit(prior, padded(self.rows), folded))

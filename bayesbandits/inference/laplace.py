@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from bayesbandits.inference import hyper as hyperparameters
 from bayesbandits.inference.history import checked
 from bayesbandits.inference.hyper import Fit, Fitter
 from bayesbandits.inference.likelihood import derivatives, expansion
-from bayesbandits.inference.newton import Probe, maximise
+from bayesbandits.inference.newton import Probe, maximise, python_loop
 from bayesbandits.inference.normal import NormalInference
 from bayesbandits.inference.protocol import Density
 from bayesbandits.linalg import eigen, root_and_inverse, times, transposed_times
@@ -81,7 +82,7 @@ class Laplace(NormalInference[ApproximateBelief]):
         weights, observed = jnp.maximum(bends, 0), bends.sum()
         log_density = found.value - jnp.log1p(weights).sum() / 2
         if count == 1:
-            move, weights = self._settled(expanded, move, weights)
+            move, weights = self._settled(belief, expanded, move, weights)
         elif unresolved is None and belief.structure.signals is None:
             # One row's own curvature is mostly noise here, so it gives its expected information (Gauss-Newton).
             signal, variance = belief.signal(play, marginal._replace(mean=marginal.mean + times(root, move)))
@@ -137,7 +138,7 @@ class Laplace(NormalInference[ApproximateBelief]):
             step = _newton_step(total)
             return Probe(total.value, step, total.gradient.dot(step), evidence)
 
-        point, found = maximise(probe, start.gaussian.mean, known, tolerance=1e-4, while_loop=_python_loop)
+        point, found = maximise(probe, start.gaussian.mean, known, tolerance=1e-4, while_loop=python_loop)
         if not found.value > -math.inf:
             raise ValueError(f"nothing was learned: {self.failure}")
         return checked(self.refit(start.centred_on(point), None, found.extra))
@@ -148,7 +149,9 @@ class Laplace(NormalInference[ApproximateBelief]):
         move = times(belief.hyper_root, jax.random.normal(second, belief.hyper.shape))
         return *belief.structure.with_hyper(belief.hyper, params, belief.hyper + move), log_density
 
-    def _settled(self, row: Expanded, move: Indices, weights: Array) -> tuple[Indices, Array]:
+    def _settled(
+        self, belief: ApproximateBelief, row: Expanded, move: Indices, weights: Array
+    ) -> tuple[Indices, Array]:
         """The mean and the added precision of a row's one index, given those at the mode."""
         return move, weights
 
@@ -194,7 +197,8 @@ def fitter(
         start = earlier.gaussian.mean
         log_prior = functools.partial(Quadratic.of, functools.partial(structure.log_prior, hyper))
         fixed = folded.of_scaled(structure.scales(hyper)) if centred and structure.scaling else folded
-        fixed = log_prior(start).plus(fixed) if structure.normal_prior else fixed
+        if structure.normal_prior:
+            fixed = cast(Laplace, belief.inference).log_prior(belief.replace(hyper=hyper).centred_on(start)).plus(fixed)
 
         def probe(point: Params, _: Fit) -> Probe[Params, Fit]:
             total = fixed.at(point)
@@ -291,9 +295,3 @@ def _unresolved(belief: ApproximateBelief, play: Play) -> Callable[[Indices], Sc
 
 
 _newton_step = jax.jit(lambda total: total.normalised()[1])
-
-
-def _python_loop[T](unfinished: Callable[[T], Array], attempt: Callable[[T], T], state: T) -> T:
-    while unfinished(state):
-        state = attempt(state)
-    return state

@@ -56,8 +56,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
 
     def update(self, belief: MixtureBelief, row: Rows) -> MixtureBelief:
         stacked, log_density = belief.each(lambda component: _ONE.updated(component, row))
-        gained = belief.gained + log_density
-        belief = belief.replace(stacked=stacked.replace(arms=None), gained=gained - gained.max())
+        belief = belief.with_components(stacked, log_density)
         keeps_weights = belief.structure.has_many_hypers and belief.structure.indices == 1
         return _as_if_reweighted(belief, row, jax.nn.softmax(log_density)) if keeps_weights else belief
 
@@ -65,9 +64,7 @@ class Mixture(Summing[MixtureBelief, Quadratic]):
         return belief.each(_ONE.healthy).all() & jnp.isfinite(belief.weights.sum())
 
     def drifted(self, belief: MixtureBelief) -> Bool[Array, ""]:
-        # The second term is large once the hyperparameters have moved about an sd.
-        weights = jax.nn.softmax(jnp.log(belief.node_weights) + belief.gained)
-        return (weights @ belief.each(_ONE.drifted) > 0.5) | (jnp.sum(weights**2 / belief.node_weights) > 2.5)
+        return belief.has_drifted(_ONE.drifted)
 
     def refit(self, belief: MixtureBelief, rows: Rows | None, folded: Quadratic) -> MixtureBelief:  # type: ignore[override]
         # Only an outermost program takes options.

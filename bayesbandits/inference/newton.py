@@ -49,3 +49,10 @@ def maximise[Point, Extra](
 
     nothing = Probe(jnp.full((), -jnp.inf), jax.tree.map(jnp.zeros_like, start), jnp.zeros(()), extra)
     return while_loop(unfinished, attempt, (start, nothing, jnp.ones(()), jnp.zeros((), int)))[:2]
+
+
+def python_loop[T](unfinished: Callable[[T], Array], attempt: Callable[[T], T], state: T) -> T:
+    """`jax.lax.while_loop` for steps that are not traced."""
+    while unfinished(state):
+        state = attempt(state)
+    return state

@@ -18,7 +18,7 @@ from bayesbandits.beliefs.gaussian import Gaussian, Precision, Quadratic, Scalar
 from bayesbandits.beliefs.normal import quadrature
 from bayesbandits.beliefs.structure import Hyper, Indices, Parametric, Play
 from bayesbandits.data.records import Rows
-from bayesbandits.inference.evidence import Summing
+from bayesbandits.inference.evidence import Evidence, Summing
 from bayesbandits.inference.history import checked
 from bayesbandits.inference.laplace import Expanded, Laplace, at_mode
 from bayesbandits.inference.likelihood import Term, derivatives, expansion
@@ -52,7 +52,9 @@ class Variational(Laplace):
 
     @compiled_method
     def summarise(self, belief: ApproximateBelief, rows: Rows) -> Quadratic:
-        return expansion(belief.structure, belief.arms, rows)(belief.hyper, belief.gaussian.mean, _averaged(belief))
+        return expansion(belief.structure, belief.arms, rows)(
+            belief.hyper, belief.gaussian.mean, _averaged(belief, self._truncation(belief))
+        )
 
     def log_prior(self, belief: ApproximateBelief) -> Quadratic:
         if belief.structure.normal_prior:
@@ -89,7 +91,11 @@ class Variational(Laplace):
         def step(state: _Iteration) -> _Iteration:
             here, mean = belief.replace(gaussian=state.gaussian), state.gaussian.mean
             total = fixed.at(mean) if structure.normal_prior else self.log_prior(here).plus(fixed)
-            total = total if likelihood is None else total.plus(likelihood(belief.hyper, mean, _averaged(here)))
+            total = (
+                total
+                if likelihood is None
+                else total.plus(likelihood(belief.hyper, mean, _averaged(here, self._truncation(here))))
+            )
             precision = jax.tree.map(lambda old, new: old + state.share * (new - old), state.precision, total.precision)
             gaussian, move, _ = Quadratic(mean, total.value, total.gradient, precision, total.weight).normalised()
             before, after = state.gaussian.variance.flat(), gaussian.variance.flat()
@@ -120,6 +126,9 @@ class Variational(Laplace):
             return found
         return jax.tree.map(functools.partial(jnp.where, end.change < 1), found, belief)
 
+    def _truncation(self, belief: ApproximateBelief) -> float:
+        return _TRUNCATION
+
     def _fitted(
         self, belief: ApproximateBelief, rows: Rows | None, folded: Quadratic, move_hypers: bool
     ) -> ApproximateBelief:
@@ -135,10 +144,12 @@ class Variational(Laplace):
         start = jax.lax.cond(is_near, lambda: belief, lambda: at_mode(belief, rows, folded, move_hypers))
         return self.refined(start, rows, folded)
 
-    def _settled(self, row: Expanded, move: Indices, weights: Array) -> tuple[Indices, Array]:
+    def _settled(
+        self, belief: ApproximateBelief, row: Expanded, move: Indices, weights: Array
+    ) -> tuple[Indices, Array]:
         def step(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             mean, precision, _, number = state
-            _, slope, curvature = _averaged_along(row, mean, jax.lax.rsqrt(precision))
+            _, slope, curvature = _averaged_along(row, mean, jax.lax.rsqrt(precision), self._truncation(belief))
             wanted = 1 + jnp.maximum(curvature[0], 0)
             move = (slope - mean) / jnp.maximum(wanted, precision)
             change = jnp.maximum(jnp.abs(move) * jnp.sqrt(precision), jnp.abs(wanted / precision - 1)).sum()
@@ -152,10 +163,10 @@ class Variational(Laplace):
         return jnp.where(is_good, mean, move), jnp.where(is_good, precision - 1, weights)
 
 
-def in_passes[B: Parametric](
-    inference: Summing[B, Quadratic],
+def in_passes[B: Parametric, E: Evidence](
+    inference: Summing[B, E],
     belief: B,
-    summarise_all: Callable[[B], Quadratic],
+    summarise_all: Callable[[B], E],
     start: B,
     gaussian: Callable[[B], Gaussian],
 ) -> B:
@@ -200,7 +211,7 @@ def _narrowed(belief: ApproximateBelief) -> ApproximateBelief:
     return belief.replace(gaussian=Gaussian(shared, filled(root), blocks._replace(root=filled(blocks.root))))
 
 
-def _averaged(belief: ApproximateBelief) -> Term:
+def _averaged(belief: ApproximateBelief, truncation: float) -> Term:
     """A row's log likelihood as the quadratic that has its mean value, slope and curvature under the belief."""
 
     def term(hyper: Hyper, row: Rows, play: Play) -> Callable[[Indices], Scalar]:
@@ -208,7 +219,7 @@ def _averaged(belief: ApproximateBelief) -> Term:
         expanded = functools.partial(derivatives, belief.structure.row_likelihood(hyper, row, play))
         root, centre = root_and_inverse(marginal.covariance)[0], marginal.mean
         if len(centre) == 1:
-            value, slope, curvature = _averaged_along(expanded, centre, root[0])
+            value, slope, curvature = _averaged_along(expanded, centre, root[0], truncation)
         else:
             nodes, weights = quadrature(len(centre), fine=False)
             found = jax.vmap(expanded)(centre + times(root, nodes))
@@ -218,7 +229,7 @@ def _averaged(belief: ApproximateBelief) -> Term:
     return term
 
 
-def _averaged_along(expanded: Expanded, mean: Indices, sd: Array) -> tuple[Scalar, Indices, Array]:
+def _averaged_along(expanded: Expanded, mean: Indices, sd: Array, truncation: float) -> tuple[Scalar, Indices, Array]:
     """The same means for a single index."""
     nodes, weights = normal_quadrature(_NODES)
     slopes, curvatures = (part.ravel() for part in jax.vmap(expanded)(mean + sd * nodes[:, None])[1:])
@@ -226,5 +237,5 @@ def _averaged_along(expanded: Expanded, mean: Indices, sd: Array) -> tuple[Scala
     value, slope, curvature = expanded(mean)[0], jnp.sum(weights * slopes), jnp.sum(weights * curvatures)
     excess = jnp.sum(weights * (slopes - slope) ** 2) / jnp.maximum((curvature * sd[0]) ** 2, 1e-300)
     is_cut = (curvatures.min() >= 0) & (curvature * sd[0] > 1e-12 * jnp.abs(slope))
-    factor = jnp.where(is_cut, jnp.clip(excess**_TRUNCATION, 1, _MOST_TRUNCATION), 1)
+    factor = jnp.where(is_cut, jnp.clip(excess**truncation, 1, _MOST_TRUNCATION), 1)
     return value, slope[None], (factor * curvature)[None, None]

@@ -3,105 +3,30 @@
 import copy
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, Self, cast
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
 
+from bayesbandits.beliefs.mixture import MixtureBelief
 from bayesbandits.beliefs.protocol import Belief
 from bayesbandits.data import Schema, TableLike
 from bayesbandits.data.arms import Arms, ArmsLike
-from bayesbandits.data.checks import positive_number
+from bayesbandits.data.checks import one_of, positive_number
 from bayesbandits.data.records import Rows
+from bayesbandits.inference.pooled_linear import PooledLinear
 from bayesbandits.inference.protocol import Inference
 from bayesbandits.models.analysis.traced import TracedModel
 from bayesbandits.models.base import FIRST_EDITION, Recipe
 from bayesbandits.models.model import Model
+from bayesbandits.models.pooled import PooledRegression
 from bayesbandits.models.recipes import notes_given_settings
+from bayesbandits.models.regression import GAP_PLATE, GAP_SITE, Regression
 
 type Method = Inference | str | None
-
-# Default prior sds of an intercept and of a slope: on the link scale, or in noise sds for the linear model.
-_DEFAULT_SDS = {"logistic": (3.0, 1.0), "poisson": (5.0, 1.0), "linear": (30.0, 3.0)}
-# Known noise gives no origin, and cannot grow to cover a prior that is too tight.
-_SDS_UNDER_KNOWN_NOISE = (1000.0, 30.0)
-# The noise variance's prior has the weight of three rows, and its mean is the variance of the first outcomes.
-_NOISE_SHAPE = 1.5
-_GAP_SITE, _GAP_PLATE = "effect_if_empty", "empty_column"
-
-
-@dataclasses.dataclass(frozen=True)
-class Regression:
-    """The NumPyro function of the linear, logistic and Poisson models."""
-
-    family: str
-    schema: Schema
-    prior_sd: float | None
-    intercept: bool
-    shared_slope: bool
-    noise_sd: float | None = None
-    origin: float = 0.0
-    unit: float = 1.0
-    # Whether an empty number has an effect of its own even where the example had none.
-    gaps: bool = True
-
-    def __call__(
-        self, context: TableLike, arm: Array, position: Array, n_arms: int, features: Array | None = None
-    ) -> None:
-        noise_sd, (wide, narrow) = self._scales()
-        score: Array | float = 0.0
-        if features is not None:
-            # The arms' features explain most of what sets them apart, which is a new arm's warm start.
-            with numpyro.plate("arm_feature", len(features)):
-                score += numpyro.sample("arm_slope", dist.Normal(0.0, narrow)) @ features
-            if self.intercept:
-                score += numpyro.sample("baseline", dist.Normal(self.origin, wide))
-        if self.intercept:
-            centre, sd = (self.origin, wide) if features is None else (0.0, narrow)
-            with numpyro.plate("arm", n_arms):
-                score += numpyro.sample("intercept", dist.Normal(centre, sd))[position]
-        if self.schema.width:
-            inputs = self.schema.features(context.raw) if self.schema.columns else context
-            score += self._effects("slope", "feature", inputs, narrow, position, n_arms)
-        if self.gaps and self.schema.gap_columns:
-            score += self._effects(_GAP_SITE, _GAP_PLATE, self.schema.gaps(context.raw), narrow, position, n_arms)
-        if self.family == "linear":
-            numpyro.sample("y", dist.Normal(score, noise_sd))
-        elif self.family == "logistic":
-            numpyro.sample("y", dist.Bernoulli(logits=score))
-        else:
-            numpyro.sample("y", dist.Poisson(jnp.exp(score)))
-
-    @property
-    def learns_its_unit(self) -> bool:
-        return self.family == "linear" and self.noise_sd is None and self.prior_sd is None
-
-    def _effects(self, site: str, plate: str, inputs: Array, sd: Array | float, position: Array, n_arms: int) -> Array:
-        """The inputs times their weights, which each arm has for itself unless slopes are shared."""
-        with numpyro.plate(plate, len(inputs)):
-            if self.shared_slope:
-                return jnp.sum(numpyro.sample(site, dist.Normal(0.0, sd)) * inputs)
-            with numpyro.plate("arm", n_arms):
-                return jnp.sum(numpyro.sample(site, dist.Normal(0.0, sd))[position] * inputs)
-
-    def _scales(self) -> tuple[Array | float | None, tuple[Array | float, ...]]:
-        noise_sd, (wide, narrow) = self.noise_sd, _DEFAULT_SDS[self.family]
-        if self.learns_its_unit:
-            prior = dist.InverseGamma(_NOISE_SHAPE, (_NOISE_SHAPE - 1) * self.unit**2)
-            noise_sd = numpyro.deterministic("noise_sd", jnp.sqrt(numpyro.sample("noise_variance", prior)))
-            return noise_sd, (wide * noise_sd, narrow * noise_sd)
-        if self.prior_sd is None:
-            return noise_sd, (wide, narrow) if noise_sd is None else tuple(
-                sd * noise_sd for sd in _SDS_UNDER_KNOWN_NOISE
-            )  # type: ignore[return-value]
-        if self.family == "linear" and noise_sd is None:
-            noise_sd = numpyro.sample("noise_sd", dist.LogNormal(math.log(self.prior_sd), 2.0))
-        return noise_sd, (self.prior_sd, self.prior_sd)
 
 
 class BuiltIn(Model):
@@ -111,10 +36,12 @@ class BuiltIn(Model):
         # A method of the user's own is code, which a file does not hold.
         if not isinstance(inference, Inference):
             self.recipe = recipe if inference is None else (recipe[0], recipe[1] | {"inference": inference})
-        coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names, _GAP_PLATE: schema.gap_names}
+        coords = {"feature": schema.feature_names, "arm_feature": arms.feature_names, GAP_PLATE: schema.gap_names}
         super().__init__(fn, arms, schema, coords=coords, inference=inference)
 
     def given(self, belief: Belief) -> Model:
+        if isinstance(belief.inference, PooledLinear):
+            return _in_units(self, *belief.inference.scale(cast(MixtureBelief, belief)))
         if not getattr(self.fn, "learns_its_unit", False):
             return self
         return _in_units(self, *belief.origin_and_unit)  # type: ignore[attr-defined]
@@ -125,9 +52,11 @@ class BuiltIn(Model):
             other.fn = dataclasses.replace(self.fn, gaps=edition > FIRST_EDITION)
         return Model.in_edition(other, edition)
 
-    def idle_sites(self, rows: Rows) -> list[str]:
-        is_idle = _GAP_SITE in self.sites and not np.isnan(rows.context[:, np.hstack(self.schema.gap_columns)]).any()
-        return [_GAP_SITE] * is_idle
+    def hidden_sites(self, rows: Rows | None) -> list[str]:
+        hidden, gaps = [name for name in self.sites if name.startswith("_")], self.schema.gap_columns
+        if rows is not None and gaps and not np.isnan(rows.context[:, np.hstack(gaps)]).any():
+            return hidden + [name for name in self.sites if name.endswith(GAP_SITE)]
+        return hidden
 
     def _new_traced(self) -> TracedModel:
         arms = self.arms
@@ -142,12 +71,17 @@ class BuiltIn(Model):
         )
 
 
+class _InUnits(Model):
+    """A built-in model with the scale of its priors fixed."""
+
+    def _check(self) -> None:
+        """It is known to work, and its prior belief is seldom needed."""
+
+
 @functools.lru_cache(maxsize=8)
-def _in_units(model: BuiltIn, origin: float, unit: float) -> Model:
-    regression = cast(Regression, model.fn)
-    return Model(
-        dataclasses.replace(regression, origin=origin, unit=unit), model.arms, model.schema, coords=model._coords
-    )
+def _in_units(model: BuiltIn, *scale: float) -> Model:
+    fields = dict(zip(("origin", "unit", "pooled_noise_sd"), scale, strict=False))
+    return _InUnits(dataclasses.replace(cast(Any, model.fn), **fields), model.arms, model.schema, coords=model._coords)
 
 
 @functools.lru_cache(maxsize=64)
@@ -156,6 +90,8 @@ def _shared_traced(
 ) -> TracedModel:
     arms = Arms.of(count, [[0.0] * features] * count if features else None, [1.0] * count if payoff else None)
     anchor = ("baseline" if features else "intercept") if getattr(fn, "learns_its_unit", False) else None
+    if isinstance(fn, PooledRegression):
+        anchor, inference = anchor and "baseline", inference or fn.method
     return TracedModel(fn, schema, arms, anchor, edition, inference)
 
 
@@ -166,6 +102,7 @@ def _regression(
     arm_features: TableLike,
     payoff: TableLike,
     inference: Method,
+    pooled: bool | None,
     **settings: Any,
 ) -> Model:
     arms, schema = Arms.of(arms, arm_features, payoff), Schema.of(context)
@@ -175,13 +112,22 @@ def _regression(
     settings |= {name: bool(settings[name]) for name in ("intercept", "shared_slope")}
     if not (settings["intercept"] or schema.width or arms.feature_names):
         raise ValueError("with intercept=False and no context there is nothing to learn; pass a context, or keep it")
-    regression = Regression(family, schema, **settings)
+    if pooled and settings["prior_sd"] is not None:
+        raise ValueError(
+            "prior_sd fixes the prior of independent arms, so they cannot be pooled; leave one of them out"
+        )
+    pooled = settings["prior_sd"] is None if pooled is None else one_of(pooled, "pooled", True, False)
+    regression: Regression | PooledRegression = Regression(family, schema, **settings)
+    if pooled and (settings["intercept"] or (schema.width and not settings["shared_slope"])):
+        regression = PooledRegression(
+            family, schema, **{name: settings[name] for name in settings.keys() - {"prior_sd"}}
+        )
     if regression.learns_its_unit and inference is not None:
         raise ValueError(
-            "this model takes its priors' scale from the first outcomes, which only its exact method can do; leave "
-            "inference out, or give noise_sd or prior_sd"
+            "this model takes its priors' scale from the outcomes, which only its own method can do; leave "
+            "inference out, or give prior_sd, or noise_sd with pooled=False"
         )
-    return BuiltIn(regression, arms, schema, (family, settings), inference)
+    return BuiltIn(regression, arms, schema, (family, settings | {"pooled": bool(pooled)}), inference)
 
 
 @notes_given_settings
@@ -190,6 +136,7 @@ def linear(
     context: TableLike = None,
     noise_sd: float | None = None,
     *,
+    pooled: bool | None = None,
     prior_sd: float | None = None,
     intercept: bool = True,
     shared_slope: bool = False,
@@ -199,14 +146,16 @@ def linear(
 ) -> Model:
     """Normal outcomes whose mean is linear in the context, with an intercept and slopes for each arm.
 
-    With no scale given, the noise is learned, and the prior takes its origin and unit from the first outcomes, so
-    dollars and cents give the same decisions. Until the outcomes vary, choices are spread evenly.
+    The arms are pooled: they share a baseline and common slopes, and how far they differ from those is learned. So
+    is each arm's noise. The priors take their origin and unit from the outcomes, so dollars and cents give the same
+    decisions. An arm whose outcomes are all equal is tried for longer, in case it pays a rare prize.
 
     Args:
         arms: a count, or a list of names or numbers.
         context: None, the length of a vector, or an example table, whose columns are scaled and encoded.
         noise_sd: the outcome's standard deviation, if it is known.
-        prior_sd: the prior standard deviation of every coefficient, around zero.
+        pooled: False makes the arms independent, with fixed priors and one noise for all.
+        prior_sd: the prior standard deviation of every coefficient, around zero. It implies `pooled=False`.
         intercept: whether each arm has one.
         shared_slope: whether all arms have the same slopes.
         arm_features: a row for each arm. Their slopes are shared, which gives a new arm a warm start.
@@ -218,10 +167,10 @@ def linear(
 
     Example:
         >>> linear(["old", "new"], context={"age": [20, 60], "device": ["phone", "desk"]}).method
-        'conjugate normal-inverse-gamma (exact)'
+        'Gaussian with learned spreads, as the arms are pooled'
     """
     settings = {"noise_sd": noise_sd, "prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
-    return _regression("linear", arms, context, arm_features, payoff, inference, **settings)
+    return _regression("linear", arms, context, arm_features, payoff, inference, pooled, **settings)
 
 
 @notes_given_settings
@@ -229,6 +178,7 @@ def logistic(
     arms: ArmsLike,
     context: TableLike = None,
     *,
+    pooled: bool | None = None,
     prior_sd: float | None = None,
     intercept: bool = True,
     shared_slope: bool = False,
@@ -238,10 +188,11 @@ def logistic(
 ) -> Model:
     """Outcomes of 0 or 1 whose logit is linear in the context. The arguments are those of `linear`.
 
-    By default an intercept's prior standard deviation is 3 and a slope's is 1.
+    The baseline's prior standard deviation is 3 and a common slope's is 1. The arms' spreads around them are uniform
+    up to 3 and 1.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
-    return _regression("logistic", arms, context, arm_features, payoff, inference, **settings)
+    return _regression("logistic", arms, context, arm_features, payoff, inference, pooled, **settings)
 
 
 @notes_given_settings
@@ -249,6 +200,7 @@ def poisson(
     arms: ArmsLike,
     context: TableLike = None,
     *,
+    pooled: bool | None = None,
     prior_sd: float | None = None,
     intercept: bool = True,
     shared_slope: bool = False,
@@ -258,10 +210,10 @@ def poisson(
 ) -> Model:
     """Counts whose log rate is linear in the context. The arguments are those of `linear`.
 
-    By default an intercept's prior standard deviation is 5 and a slope's is 1.
+    The priors are those of `logistic`, but the baseline's standard deviation is 5.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
-    return _regression("poisson", arms, context, arm_features, payoff, inference, **settings)
+    return _regression("poisson", arms, context, arm_features, payoff, inference, pooled, **settings)
 
 
 def _success_rates(context: None, arm: Array, position: Array, n_arms: int) -> None:

@@ -185,12 +185,12 @@ class Model(BaseModel):
         found = [_weights(self._traced, self.arms.table, piece) for piece in chunks(rows)]
         return np.hstack([np.empty(0), *found])[: len(rows.arm)]
 
-    def idle_sites(self, rows: Rows) -> list[str]:
-        """The sites to hide from exports, because they model a case that these rows lack, such as an empty number."""
+    def hidden_sites(self, rows: Rows | None) -> list[str]:
+        """The sites to leave out of exports: those that others restate, or that model a case which these rows lack."""
         return []
 
     def given(self, belief: Belief) -> Model:
-        """This model with fixed priors, if they take their scale from the first outcomes that this belief saw."""
+        """This model with fixed priors, if they take their scale from the outcomes that this belief saw."""
         return self
 
     def outcome(

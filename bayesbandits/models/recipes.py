@@ -29,13 +29,22 @@ def with_stored_defaults(model: BaseModel, stored: Recipe | None) -> BaseModel:
     if model.recipe is None or stored is None or model.recipe[0] != stored[0]:
         return model
     name, settings = model.recipe
-    merged = stored[1] | {setting: value for setting, value in settings.items() if setting in model.given_settings}
+    merged = _completed(stored) | {
+        setting: value for setting, value in settings.items() if setting in model.given_settings
+    }
+    if merged.get("prior_sd") is not None:
+        merged["pooled"] = False
     return model if merged == settings else from_recipe((name, merged), model.arms, model.schema)
 
 
 def from_recipe(recipe: Recipe, arms: Arms, schema: Schema) -> BaseModel:
     """The model that a `recipe` names, on these arms and this schema."""
-    name, settings = recipe
+    name, settings = recipe[0], _completed(recipe)
     if name not in ("bernoulli", "linear", "logistic", "poisson", "neural"):
         raise ValueError(f"{name!r} is not a built-in model of this version; upgrade bayesbandits")
     return getattr(models, name)(arms, *[schema] * (name != "bernoulli"), **settings)
+
+
+def _completed(recipe: Recipe) -> dict[str, str | float | None]:
+    """A stored regression that does not say whether it is pooled is not."""
+    return {"pooled": False} | recipe[1] if "shared_slope" in recipe[1] else recipe[1]

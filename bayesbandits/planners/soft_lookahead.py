@@ -16,11 +16,14 @@ from bayesbandits.planners.protocol import Planner, Situation, check_setting
 
 # Of the decisions that explore, this share ignores the belief, which puts a floor under every propensity.
 _UNIFORM = 0.01
+# An arm that is z sds behind is drawn in proportion to Φ(-z times this). At 1, many arms that each have some chance
+# of beating the leader take far more draws than their chances of being best, and regret is a tenth higher.
+_SHARPNESS = 2.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoftLookahead(Lookahead):
-    """Play `Lookahead`'s arm, or with chance `explore` draw one in proportion to its chance of beating the leader.
+    """Play `Lookahead`'s arm, or with chance `explore` draw an arm that may well beat the leader.
 
     Every propensity is exact, and at least `explore / (100 × the number of available arms)`.
 
@@ -52,6 +55,7 @@ class SoftLookahead(Lookahead):
         available = situation.available
         gaps = gaps_to_leader(situation.belief, situation.context, available)
         best = share_of_best(self.worth(situation, gaps), available)
-        beats = jnp.where(available, jax.lax.erfc(-gaps.mean / jnp.sqrt(2 * gaps.variance + TINY**2)), 0)
+        sds_behind = -gaps.mean / jnp.sqrt(gaps.variance + TINY**2)
+        beats = jnp.where(available, jax.lax.erfc(_SHARPNESS * sds_behind / 2**0.5), 0)
         drawn = (1 - _UNIFORM) * beats / beats.sum() + _UNIFORM * available / available.sum()
         return (1 - self.explore) * best + self.explore * drawn

@@ -31,7 +31,7 @@ def test_the_demo_prints_regrets_and_draws_two_figures(tmp_path, capsys, monkeyp
     figures = []
     monkeypatch.setattr(demo.plt, "close", figures.append)
     iris, pricing = (result.regret[..., -1].mean("run") for result in demo.run(tmp_path / "new").values())
-    assert iris.max() < 80 and pricing.sel(planner="Lookahead") < pricing.sel(planner="Thompson") < 5500
+    assert iris.max() < 80 and pricing.sel(planner="SoftLookahead (default)") < pricing.sel(planner="Thompson") < 5500
     assert re.search(rf"Thompson.*{pricing.sel(planner='Thompson').item():,.0f} ±", capsys.readouterr().out)
     for name in ("regret.png", "posterior.png"):
         assert matplotlib.image.imread(tmp_path / "new" / name).std() > 0.05

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Context, Moments, PerArm
-from bayesbandits.beliefs.structure import NoisePrior, Play, RatePrior, Values, outcome_moments, over_arms
+from bayesbandits.beliefs.structure import NoisePrior, Play, RatePrior, Structure, Values, outcome_moments, over_arms
 from bayesbandits.data import Schema
 from bayesbandits.data.arms import Arms
 from bayesbandits.data.records import ArmTable, Rows
@@ -22,11 +22,13 @@ from bayesbandits.inference.laplace import Laplace
 from bayesbandits.inference.linear import LinearGaussian, NormalInverseGamma
 from bayesbandits.inference.mixture import Mixture
 from bayesbandits.inference.particles import Particles
+from bayesbandits.inference.pooled import Pooled
 from bayesbandits.inference.protocol import INVALID_PRIOR, Inference
 from bayesbandits.inference.rates import BetaBernoulli, GammaPoisson
 from bayesbandits.inference.variational import Variational
 from bayesbandits.models.analysis import densities
 from bayesbandits.models.analysis.conjugacy import noise_prior, rate_prior
+from bayesbandits.models.analysis.hierarchy import hierarchy_of, scale_sites
 from bayesbandits.models.analysis.joint import Joint
 from bayesbandits.models.analysis.overruns import refuse_overruns
 from bayesbandits.models.analysis.recorder import UNSEEN_SLOTS
@@ -62,6 +64,7 @@ class TracedModel:
     It is the `Density` that an inference method is given.
     """
 
+    structure: Structure
     inference: Inference
     method: str  # the inference, in words
     _is_funnel = False
@@ -83,7 +86,12 @@ class TracedModel:
         _traced_models[self._token] = self
         self.joint = joint = _with_unseen_levels(function, schema, arms, outcomes, edition)
         is_exact = inference is None and self._use_rates()
-        if not is_exact:
+        if isinstance(inference, Pooled):
+            self._use(localise(joint, scale_sites(joint), joint.constrain))
+            self._build(False, normal_prior=True, rescaling=False, conjugate=None)
+            hierarchy = hierarchy_of(joint, self.roles, anchor, getattr(inference, "noise_sd", None))
+            self.structure = dataclasses.replace(self.structure, hierarchy=hierarchy)
+        elif not is_exact:
             is_laplace = inference == "laplace" or edition <= LAPLACE_EDITION
             hypers, rescaling = find_hypers(joint, any_number=not is_laplace)
             # Hyperparameters are fitted by way of the mode, so in a funnel all scales are ordinary parameters.
@@ -192,7 +200,7 @@ class TracedModel:
         structure, (hypers, shared, own) = self.structure, self.roles.sizes
         size, gaussian = hypers + shared + self.joint.n_arms * own, Mixture() if hypers else Variational()
         if isinstance(asked, Inference):
-            return asked, "as asked"
+            return asked, "as the arms are pooled" if isinstance(asked, Pooled) else "as asked"
         if asked is not None:
             return {"laplace": Laplace(), "variational": gaussian, "particles": Particles()}[asked], "as asked"
         if self.joint.edition <= LAPLACE_EDITION:
