@@ -35,6 +35,7 @@ nav:
       - command-line.md
       - migrating.md
   - Explanation:
+      - defaults.md
       - choosing-a-planner.md
       - beliefs.md
       - planning.md

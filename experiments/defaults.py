@@ -82,9 +82,9 @@ def _in_batches(args: Any) -> Iterator[list[str]]:
 
 def _coverage(args: Any) -> Iterator[list[str]]:
     """`evaluate` on logs of the default planner: 4 arms, 2 features, 10 batches of 500."""
-    model, runs = bb.models.logistic(4, 2), 2 if args.quick else 200
+    model, runs = bb.models.logistic(4, 2), 2 if args.quick else 120
     names, rng = ("an even split", "the first arm", "the best arm in each context"), np.random.default_rng(args.seed)
-    for explore in (0.1, 0.5):
+    for explore in (0.1, 0.4):
         found: dict[str, list[Any]] = {name: [] for name in names}
         for _ in range(runs):
             agent = bb.Agent(model, bb.SoftLookahead(explore=explore), seed=int(rng.integers(2**32)))
@@ -109,7 +109,7 @@ def _coverage(args: Any) -> Iterator[list[str]]:
 def main(argv: list[str] | None = None) -> None:
     parser, parts = common.parser(__doc__, data=True), ["worlds", "uci", "batches", "coverage"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--tests", type=int, default=400, help="how many headline tests to play")
+    parser.add_argument("--tests", type=int, default=250, help="how many headline tests to play")
     args = parser.parse_args(argv)
     for part, worlds in [("worlds", WORLDS), ("uci", _uci(args))]:
         if part in args.only and worlds:

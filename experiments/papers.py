@@ -16,7 +16,7 @@ EXPERIMENTS = {
     "logistic": "Duijndam et al., figure 1b",
     "exact": "exact values and Gittins indices",
 }
-WITH_DATA = {"uci": "classification with the logistic model", "neural_uci": "classification with the neural model"}
+WITH_DATA = {"neural_uci": "classification with the neural model"}
 
 
 def main(argv: list[str] | None = None) -> None:

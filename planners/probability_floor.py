@@ -38,7 +38,11 @@ class ProbabilityFloor(bb.Planner):
     def _spread(self, situation):
         return jnp.minimum(self.floor * situation.available.sum(), 1)
 
-    # The plan and the state are the inner planner's.
+    # The plan, the state and the view of pending decisions are the inner planner's.
+
+    @property
+    def sees_pending(self):
+        return self.inner.sees_pending
 
     def for_model(self, model):
         return dataclasses.replace(self, inner=self.inner.for_model(model))

@@ -50,10 +50,10 @@ class Decision:
 
     @property
     def propensity(self) -> float:
-        """The chance that this arm had of being chosen, worked out when it is first read.
+        """The chance that this arm had of being chosen.
 
-        It is exact where the planner has a formula. Otherwise it is estimated from 4,096 draws, with a standard
-        error of at most 0.008, and is never zero.
+        It is exact where the planner has a formula, as the default has. Otherwise it is estimated, with a standard
+        error of about 0.008 at most, and is never zero.
         """
         source = self._source
         if not isinstance(source, float):

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from bayesbandits.beliefs.approximate import ApproximateBelief
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Params, Precision, Quadratic, Scalar
 from bayesbandits.beliefs.normal import Marginal
-from bayesbandits.beliefs.protocol import PerArm
+from bayesbandits.beliefs.protocol import Context, Moments, PerArm
 from bayesbandits.beliefs.structure import Hierarchy, Indices, Play
 from bayesbandits.numerics import pytree
 
@@ -77,6 +77,11 @@ class PooledLinearBelief(PooledBelief):
     doubt: PerArm  # the sd that is added to an arm whose outcomes are all equal
 
     @property
+    def has_unit(self) -> Bool[Array, ""]:
+        """Whether the noise is known, or two outcomes have differed."""
+        return (self.span[1] > self.span[0]) | (not self.hierarchy.learns_noise)
+
+    @property
     def fitted_noise(self) -> PerArm:
         """Each arm's variance at the last refit."""
         return jnp.exp(self.hyper[len(self.hierarchy.bounds) :]) if self.hierarchy.learns_noise else self.noise
@@ -85,6 +90,13 @@ class PooledLinearBelief(PooledBelief):
     def widening(self) -> PerArm:
         """What each arm's own sd is multiplied by."""
         return jnp.where(self.tally.count > 0, jnp.sqrt(jnp.maximum(self.noise / self.fitted_noise, 1)), 1)
+
+    @jax.jit
+    def predict(self, context: Context) -> tuple[Moments, Moments]:
+        reward, outcome = super().predict(context)
+        # Until two outcomes differ, nothing gives the spread a unit.
+        unknown = jnp.where(self.has_unit, 0, jnp.inf)
+        return reward._replace(sd=reward.sd + unknown), outcome._replace(sd=outcome.sd + unknown)
 
     def marginal(self, play: Play, block: Block) -> Marginal:
         found = super().marginal(play, block)

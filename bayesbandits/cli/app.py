@@ -57,7 +57,7 @@ Payoff = Annotated[
 ]
 Planner = Annotated[
     str | None,
-    _option("Such as thompson, ucb:alpha=2, lookahead:discount=0.99, or FILE.py:NAME.", "NAME", _MODEL),
+    _option("Such as soft-lookahead:explore=0.2, thompson, ucb:alpha=2, or FILE.py:NAME.", "NAME", _MODEL),
 ]
 OwnModel = Annotated[str | None, _option("A custom model, again: the agent's file holds no code.", "FILE.py:NAME")]
 OwnPlanner = Annotated[str | None, _option("A custom planner, again.", "FILE.py:NAME")]

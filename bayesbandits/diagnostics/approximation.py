@@ -47,6 +47,8 @@ def check_approximation(
         scope = f" Checked on a fit to the window of the latest {len(window.arm):,} rows."
     model = model.given(belief)
     if isinstance(belief.inference, PooledLinear):
+        if not np.ptp(history.rows.outcome):
+            return Finding("skipped", "All outcomes are equal, so the priors have no scale yet."), None
         belief = belief.inference.without_doubt(cast(MixtureBelief, belief))
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # A few divergences leave it good enough.
         reference, k = find_reference(model, belief, history, key)

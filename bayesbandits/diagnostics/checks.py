@@ -99,7 +99,7 @@ def _check_exploration(model: BaseModel, rows: Rows, chance: np.ndarray, complet
 
     if chance[promising].sum() >= _WORTH_A_LOOK:
         finding = f"Hardly explored, yet best with probability {chance[promising].sum():.2g}: {named(promising)}."
-        advice = "keep them on offer under an exploring planner such as Thompson, and do not name a winner yet."
+        advice = "keep them on offer under a planner that explores, such as the default, and do not name a winner yet."
         return Finding("warning", finding, advice, figures)
     if untried.any():
         finding = f"Unexplored, and ruled out only by the prior and the other arms: {named(untried)}."

@@ -94,7 +94,9 @@ def evaluate(
     freedom = ess - 1 if len(np.unique(reward[weight > 0])) > 1 else 0
     gaps = reward - _usual(reward)
     unseen = gaps.sum() / (np.count_nonzero(gaps) * ess or 1)
-    value, gain = _interval(terms, freedom, level, unseen), _interval(terms - reward, freedom, level, unseen)
+    value, gain = (
+        _with_missed_rows(_interval(each, freedom, level, unseen), weight, reward) for each in (terms, terms - reward)
+    )
     doubts = _doubts(log, weight)
     verdict = _verdict(doubts, value[:, -1], gain[:, -1], reward, level)
     if doubts:
@@ -143,8 +145,25 @@ def _interval(terms: np.ndarray, freedom: float, level: float, unseen: float = 0
     second, third = (np.mean((terms - mean[..., None]) ** power, -1) for power in (2, 3))
     t, skew = stdtrit(freedom, (1 + level) / 2), third / np.where(second > 0, second, 1) / count
     centre, half = mean + skew * (2 * t**2 + 1) / 6, np.sqrt(t**2 * second / (count - 1) + (t**2 * skew / 2) ** 2)
-    room = -np.log(1 - level) * unseen
-    return np.stack([mean, centre - np.hypot(half, min(room, 0)), centre + np.hypot(half, max(room, 0))])
+    room, plain = -np.log(1 - level) * unseen, t * np.sqrt(second / (count - 1))
+    lower, upper = centre - np.hypot(half, min(room, 0)), centre + np.hypot(half, max(room, 0))
+    # Where one heavy row is most of the spread, the sign of the skew is that row's luck, so that end is not drawn in.
+    heaviest = np.max((terms - mean[..., None]) ** 2, -1) / np.where(second > 0, second, 1) / count
+    trusted = np.clip(1 - 4 * heaviest, 0, 1)
+    lower = trusted * lower + (1 - trusted) * np.minimum(lower, mean - plain)
+    return np.stack([mean, lower, trusted * upper + (1 - trusted) * np.maximum(upper, mean + plain)])
+
+
+def _with_missed_rows(interval: np.ndarray, weight: np.ndarray, reward: np.ndarray) -> np.ndarray:
+    """The estimators' intervals, widened if the weights fall short of their mean of 1.
+
+    The shortfall lies in heavy rows that did not come up, as when the logging policy has all but dropped an arm. Their
+    mean reward is taken to be known within half an sd of the rewards. IPS has also counted them as earning nothing.
+    """
+    missed, (mean, lower, upper) = max(1 - weight.mean(), 0), interval
+    lost = missed * np.average(reward, weights=weight if weight.any() else None) * (np.array(ESTIMATORS) == "ips")
+    below, above = (np.hypot(side, missed * reward.std() / 2) for side in (mean - lower, upper - mean))
+    return np.stack([mean, mean - below + np.minimum(lost, 0), mean + above + np.maximum(lost, 0)])
 
 
 def _doubts(log: Logged, weight: np.ndarray) -> list[str]:

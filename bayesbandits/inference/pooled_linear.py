@@ -1,6 +1,7 @@
 """The pooled method for normal outcomes, which also learns the priors' origin and unit and a noise for each arm."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -15,6 +16,7 @@ from bayesbandits.beliefs.pooled import Factors, OverSpreads, PooledLinearBelief
 from bayesbandits.beliefs.structure import Hyper, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import spreads
+from bayesbandits.inference.history import checked
 from bayesbandits.inference.likelihood import expansion
 from bayesbandits.inference.pooled import Pooled, PooledEvidence
 from bayesbandits.inference.protocol import Draws
@@ -60,6 +62,15 @@ class PooledLinear(Pooled[PooledLinearBelief]):
         )
         evidence = self.carried_to(belief, self.evidence(belief), prior)
         return self._mixed(self._given(new.replace(retired=old.retired), evidence), evidence.quadratic)
+
+    def fit_in_passes(
+        self, belief: MixtureBelief, summarise_all: Callable[[MixtureBelief], PooledEvidence], start: MixtureBelief
+    ) -> MixtureBelief:
+        """The first pass finds each arm's noise, and the second weights the rows by it."""
+        for _ in range(2):
+            start = start.replace(stacked=start.each(lambda each: _weighted(each, each.noise).replace(arms=None)))  # type: ignore[arg-type,attr-defined]
+            start = checked(self.refit(start, None, self.evidence(belief) + summarise_all(start)))
+        return start
 
     def sample(self, belief: MixtureBelief, key: PRNGKeyArray) -> tuple[Hyper, Params, Scalar]:
         first, second = jax.random.split(key)
@@ -206,7 +217,7 @@ def _with_noise(belief: Component) -> Component:
     # A single outcome other than zero is suspect only as far as other arms have repeated theirs.
     ties = (1 + jnp.sum(is_equal & is_repeated)) / (1 + jnp.sum(is_repeated))
     distance = jnp.where(is_equal, jnp.abs(low - total.sum() / jnp.maximum(count.sum(), 1e-300)), 0)
-    distance *= jnp.where(is_repeated | (low == 0), 1, ties**2) * (belief.span[1] > belief.span[0])
+    distance *= jnp.where(is_repeated | (low == 0), 1, ties**2) * belief.has_unit
     return belief.replace(noise=noise, doubt=_DOUBT * distance / (count + 2))
 
 
@@ -238,8 +249,7 @@ def _spanning(belief: Component, rows: Rows) -> Component:
     span = jnp.minimum(belief.span * _UPPER_NEGATED, ends.min(0)) * _UPPER_NEGATED
     is_empty = belief.span[0] > belief.span[1]
     origin = jnp.where(is_empty & counted.any(), outcome[jnp.argmax(counted)], belief.origin)
-    has_no_unit = (belief.span[0] >= belief.span[1]) & belief.hierarchy.learns_noise
-    unit = jnp.where(has_no_unit, _unit_of(belief, span), belief.unit)
+    unit = jnp.where(belief.has_unit, belief.unit, _unit_of(belief, span))
     return _rescaled(belief, origin, unit).replace(span=span, extremes=extremes)
 
 

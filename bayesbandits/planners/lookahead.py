@@ -73,7 +73,7 @@ class Lookahead(HorizonPlanner):
     def worth(self, situation: Situation, gaps: Gaps) -> PerArm:
         """Each arm's reward plus the value of its information."""
         made, overlap, _ = situation.state
-        later, gain = (self.later_rounds(situation, made)) * overlap, 1 if self.discount is None else DISCOUNTED_GAIN
+        later, gain = self.later_rounds(situation, made) * overlap, 1 if self.discount is None else DISCOUNTED_GAIN
         return worth_of_arms(gaps, situation.available, later, gain)
 
     def later_rounds(self, situation: Situation, made: Array) -> Float[Array, ""]:

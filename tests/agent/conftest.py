@@ -72,7 +72,7 @@ def people():
 
 @pytest.fixture(scope="session")
 def tabular(people):
-    return bb.models.linear(["news", "sport"], context=people, noise_sd=1.0)
+    return bb.models.linear(["news", "sport"], context=people, noise_sd=1.0, pooled=False)
 
 
 @pytest.fixture

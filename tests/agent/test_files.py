@@ -90,7 +90,7 @@ def test_save_load_and_go_on_as_if_there_had_been_no_stop(
 def test_a_built_in_model_needs_no_code_and_names_stay_text(path):
     names = ["x'); DROP TABLE decisions; --", "007", "=SUM(A1)"]
     example = pd.DataFrame({'a "b";': [1.0, 3.0], "arm": ["NA", "t"]})
-    agent = bb.Agent(bb.models.linear(names[:2], example, noise_sd=1.0), bb.UCB(0.5), seed=0)
+    agent = bb.Agent(bb.models.linear(names[:2], example, noise_sd=1.0, pooled=False), bb.UCB(0.5), seed=0)
     agent.add_arm(names[2])
     agent.observe(agent.choose_many(example, available=[names[::2], ["007"]]), [1, 2])
     agent.retire_arm("007")
@@ -131,7 +131,10 @@ def test_a_changed_model_is_noticed_and_the_rows_can_be_replayed_into_it(demand,
 
 
 def test_a_replay_can_drop_a_column(tabular, people, path):
-    agent, narrow = bb.Agent(tabular, bb.UCB()), bb.models.linear(["news", "sport"], people[["device"]], noise_sd=1.0)
+    agent, narrow = (
+        bb.Agent(tabular, bb.UCB()),
+        bb.models.linear(["news", "sport"], people[["device"]], noise_sd=1.0, pooled=False),
+    )
     batch = agent.choose_many(people)
     agent.observe(batch.id[:50], people["age"][:50])
     agent.save(path)
@@ -342,7 +345,7 @@ def test_a_replay_learns_the_prices_that_are_off_the_list(demand, path):
     agent.update(contexts, prices, np.full(100, 9))
     agent.save(path)
     assert bb.Agent.load(path, demand, replay=True).history.count == 100
-    per_arm = bb.models.poisson(agent.arms, 1, shared_slope=True, payoff=agent.arms)
+    per_arm = bb.models.poisson(agent.arms, 1, shared_slope=True, payoff=agent.arms, pooled=False)
     bb.Agent.open(path, per_arm, replay=True).close()
     replayed = bb.Agent.load(path, per_arm)
     assert (replayed.history.count, replayed.arms) == (100, [60, 80, 100, 120])

@@ -126,7 +126,7 @@ def test_the_units_of_a_tables_columns_do_not_matter(tabular, people):
     )
     raw, scaled = (
         trained(tabular, people),
-        trained(bb.models.linear(["news", "sport"], standard, noise_sd=1.0), standard),
+        trained(bb.models.linear(["news", "sport"], standard, noise_sd=1.0, pooled=False), standard),
     )
     arms = raw.choose_many(people).arm.tolist()
     assert arms == scaled.choose_many(standard).arm.tolist() and len(set(arms)) == 2

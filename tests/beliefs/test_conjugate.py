@@ -128,8 +128,8 @@ def test_unknown_noise_matches_the_normal_gamma_posterior(learn):
     )
 
 
-def test_the_default_linear_model_follows_any_unit_and_origin():
-    rng, model = np.random.default_rng(2), bb.models.linear(2, 1)
+def test_a_linear_model_without_a_scale_follows_any_unit_and_origin():
+    rng, model = np.random.default_rng(2), bb.models.linear(2, 1, pooled=False)
     x, arm, y = rng.normal(size=(50, 1)), rng.integers(2, size=50), np.r_[np.zeros(25), rng.normal(size=25)]
     mean, sd = in_one_batch(model, model.rows(x, arm, y)).predict(x[0])[0]
     for learn in (in_one_batch, one_by_one):

@@ -93,7 +93,7 @@ def test_fit_says_what_it_used_and_agrees_with_the_library(fitted, log):
 
 def test_a_log_as_people_save_it_gives_the_same_summary(cli, fitted, log):
     clean = cli("summary agent.db")
-    assert len(clean.rows) == 16
+    assert len(clean.rows) == 26 and clean.rows[0]["parameter"].startswith("expected_reward")
     messy = log.assign(click=np.where(log["click"], "TRUE", "FALSE")).rename(columns={"click": "Click"}).iloc[:, ::-1]
     text = "\ufeffClicks in January;;;\r\n\r\n" + messy.to_csv(sep=";", decimal=",", index=False, lineterminator="\r\n")
     Path("log.csv").write_bytes(f"{text};;;;;;\r\n".encode())

@@ -20,7 +20,7 @@ FIT = "fit log.csv --arm arm --outcome y --state agent.db"
 
 def test_an_update_finds_its_levels_in_any_case_and_names_new_ones(cli):
     Path("log.csv").write_text("arm,device,y\na,phone,1\na,desk,0\n")
-    assert cli(FIT, "--model", "logistic").code == 0
+    assert cli(FIT, "--model", "logistic:pooled=false").code == 0
     Path("log.csv").write_text("arm,device,y\nA,Phone,1\na,Desk,0\na,Watch,0\n")
     assert "'Watch' in 'device' is new" in cli(FIT, "--update").err
     assert bb.Agent.load("agent.db").history.rows.context[:, 0].tolist() == [1, 0, 1, 0, 2]
@@ -33,7 +33,12 @@ def test_an_update_finds_its_levels_in_any_case_and_names_new_ones(cli):
 def test_control_characters_in_names_never_reach_the_terminal(cli):
     name = "age\x1b[2J\x9b"
     Path("log.csv").write_text(f"arm,{name},{name} id,y\na\x1b[0m,1,5,1\nb,2,6,0\n")
-    lines = [f"{FIT} --model logistic", "summary agent.db", "choose agent.db", "summary agent.db --format json"]
+    lines = [
+        f"{FIT} --model logistic:pooled=false",
+        "summary agent.db",
+        "choose agent.db",
+        "summary agent.db --format json",
+    ]
     results = [cli(line) for line in lines]
     for result in results:
         assert not {"\x1b", "\x9b"} & set(result.out + result.err)
@@ -48,7 +53,7 @@ def test_a_model_that_is_too_large_is_refused_before_it_is_built(cli, monkeypatc
     log.to_csv("log.csv", index=False)
     assert "130 arms with 1,001 parameters each" in cli(FIT, "--model", "logistic").err
     monkeypatch.setattr("bayesbandits.models.analysis.limits._memory", lambda: 7e9)
-    with pytest.raises(ValueError, match=r"13.5 GB of memory to learn, and there are 7.0.*shared_slope"):
+    with pytest.raises(ValueError, match=r"27.2 GB of memory to learn, and there are 7.0.*shared_slope"):
         bb.models.logistic(130, log[list(columns)])
 
 

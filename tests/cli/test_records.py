@@ -71,7 +71,7 @@ def test_small_tables_count_once_each_and_a_rewritten_file_is_named(cli):
 
 def test_a_ledgers_context_may_be_named_like_its_own_columns_and_its_arms_be_retired(cli):
     rows = pd.DataFrame({"status": ["new", "old"] * 20, "time": np.arange(40.0)})
-    model = bb.models.linear(["a", "b", "c"], rows, noise_sd=1.0)
+    model = bb.models.linear(["a", "b", "c"], rows, noise_sd=1.0, pooled=False)
     with bb.Agent.open("live.db", model, bb.EpsilonGreedy(1.0), seed=0) as live:
         live.observe(live.choose_many(rows), rows["time"] * (rows["status"] == "new"))
         expected = live.predict(rows.iloc[0])["mean"][:2]
@@ -132,12 +132,12 @@ def test_totals_of_counts_are_exact_for_poisson_and_refused_for_other_outcomes(c
     Path("single.csv").write_text("arm,y,n\na,0,2\na,1,1\na,11,2\nb,4,1\nb,0,2\n")
     means = []
     for options in ("totals.csv --trials n", "single.csv --weight n"):
-        assert cli(f"fit {options} {FIT} --model poisson").code == 0
+        assert cli(f"fit {options} {FIT} --model poisson:pooled=false").code == 0
         means.append(bb.Agent.load("agent.db").predict()["mean"])
     np.testing.assert_allclose(*means, 1e-5)
     totals = np.random.default_rng(0).poisson([[40], [40_000]], (2, 10))
     pd.DataFrame({"arm": np.repeat(["a", "b"], 10), "y": totals.ravel(), "n": 20}).to_csv("many.csv", index=False)
-    cli(f"fit many.csv --trials n {FIT} --model poisson")
+    cli(f"fit many.csv --trials n {FIT} --model poisson:pooled=false")
     rows = bb.Agent.load("agent.db").history.rows
     np.testing.assert_allclose(np.bincount(rows.arm, rows.count * rows.outcome), totals.sum(1), 1e-7)
     spread = np.bincount(rows.arm, rows.count * (rows.outcome - totals.mean(1)[rows.arm] / 20) ** 2)
@@ -171,12 +171,14 @@ def test_observe_takes_the_rest_of_a_file_and_overrides(cli):
 
 
 def test_evaluate_reads_each_arms_context_from_an_exported_ledger(cli):
-    rng, model = np.random.default_rng(0), bb.models.linear(["a", "b", "c"], 1, noise_sd=1.0)
+    rng, model = np.random.default_rng(0), bb.models.linear(["a", "b", "c"], 1, noise_sd=1.0, pooled=False)
     with bb.Agent.open("agent.db", model, bb.EpsilonGreedy(1.0), seed=0) as agent:
         contexts = rng.normal(size=(1600, 3, 1))
         batch = agent.choose_many(contexts)
         agent.observe(batch, contexts[np.arange(1600), np.searchsorted(["a", "b", "c"], batch.arm), 0])
         agent.observe(agent.choose(contexts[0], ["a"]), 0.0, arm="b")
     Path("ledger.csv").write_text(cli("decisions agent.db").out)
-    result = cli("evaluate ledger.csv --arm arm --outcome outcome --model linear --planner ucb:alpha=0 --time none")
+    result = cli(
+        "evaluate ledger.csv --arm arm --outcome outcome --model linear:pooled=false --planner ucb:alpha=0 --time none"
+    )
     assert float(result.rows[-1]["value"]) == pytest.approx(0.846, abs=0.06) and "Left out 1 decision" in result.err

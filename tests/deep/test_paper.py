@@ -17,7 +17,7 @@ PLANNER = bb.DeepValueIteration.paper(warm_up=20)
 def test_its_values_are_the_backup_through_the_whole_network():
     """Against V evaluated afresh, in NumPy, on every successor's counts."""
     counts, context = np.array([[3.0, 9], [7, 2], [1, 1]]), np.array([0.5, -1.0])
-    belief = bb.models.logistic(3, 2).prior()
+    belief = bb.models.logistic(3, 2, pooled=False).prior()
     plan = step.plan_for(PLANNER, belief, 2)
     networks = PLANNER._form(3, 2).modules(plan.base, plan.correction, 2)
 
@@ -42,7 +42,7 @@ def test_its_values_are_the_backup_through_the_whole_network():
 
 
 def test_it_warms_up_at_random_and_then_learns_the_value_of_its_play():
-    agent, random = bb.Agent(bb.models.logistic(3, 2), PLANNER, seed=0), np.random.default_rng(0)
+    agent, random = bb.Agent(bb.models.logistic(3, 2, pooled=False), PLANNER, seed=0), np.random.default_rng(0)
     for _ in range(1000):
         decision = agent.choose(random.normal(size=2))
         agent.observe(decision, int(random.random() < (0.2, 0.8, 0.4)[decision.arm]))

@@ -62,7 +62,7 @@ def test_two_bernoulli_arms_come_within_half_a_percent_of_the_optimum():
     ("planner", "model", "context"),
     [
         (PLANNER, lambda: bb.models.bernoulli(7), ()),
-        (PLANNER, lambda: bb.models.logistic(21, 2, shared_slope=True), (0.3, -1.0)),
+        (PLANNER, lambda: bb.models.logistic(21, 2, shared_slope=True, pooled=False), (0.3, -1.0)),
         (OFFLINE, lambda: bb.models.linear(3, 2), (0.3, -1.0)),
         (bb.DeepValueIteration.paper(warm_up=0), lambda: bb.models.bernoulli(3), ()),
     ],

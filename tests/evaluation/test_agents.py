@@ -17,7 +17,7 @@ def log():
 
 @pytest.fixture(scope="module")
 def model(log):
-    return bb.models.linear([2, 1, 0], log[0], noise_sd=1.0)
+    return bb.models.linear([2, 1, 0], log[0], noise_sd=1.0, pooled=False)
 
 
 def trained(model, log):
@@ -69,6 +69,6 @@ def test_a_context_for_each_arm():
     rng = np.random.default_rng(1)
     contexts, arms = rng.normal(size=(ROWS, 2, 1)), rng.integers(2, size=ROWS)
     rewards = contexts[np.arange(ROWS), arms, 0] + rng.normal(0, 0.1, ROWS)
-    agent = trained(bb.models.linear(2, 1, noise_sd=0.1), (contexts, arms, rewards))
+    agent = trained(bb.models.linear(2, 1, noise_sd=0.1, pooled=False), (contexts, arms, rewards))
     result = bb.evaluate(agent, contexts[200:], arms[200:], rewards[200:], np.full(200, 0.5))
     assert result["value"].sel(estimator="dr") == pytest.approx(contexts[200:].max(1).mean(), abs=0.04)

@@ -157,7 +157,7 @@ def test_the_docstring_example():
 
 def test_a_ledger_counts_only_closed_decisions_and_may_name_retired_arms():
     rng = np.random.default_rng(0)
-    model = bb.models.logistic(["a", "b", "c"], {"time": [0.0, 1.0]})
+    model = bb.models.logistic(["a", "b", "c"], {"time": [0.0, 1.0]}, pooled=False)
     live = bb.Agent(model, bb.EpsilonGreedy(1.0), seed=0, expire_after=1000, default_outcome=0)
     for _ in range(4):
         shown = live.choose_many({"time": rng.random(1000)})

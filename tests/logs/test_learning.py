@@ -103,7 +103,8 @@ def test_a_dask_frame_needs_no_cluster(frame, folder, models):
     agent = bb.Agent(models["linear"])
     rows = dd.read_parquet(folder)
     learn_from_log(agent, read_log(rows[rows["arm"] != "b"], "arm", "linear"))  # which leaves some partitions empty
-    assert_as_in_memory(agent, frame[frame["arm"] != "b"], "linear")
+    # An arm without rows has only the prior, whose unit comes from a sample of a long log.
+    assert_as_in_memory(agent, frame[frame["arm"] != "b"], "linear", rtol=0.2)
 
 
 def test_a_cluster_survives_the_loss_of_a_worker(frame, folder, models, tmp_path):

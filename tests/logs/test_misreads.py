@@ -115,7 +115,7 @@ def test_arms_that_only_sound_like_totals_stay(read):
     assert read(rows).arms == ["Average", "Colgate Total", "a", "b", "new"]
     assert read([("arm", "y"), *[*PLAYS[:2], ("Total", 9)] * 9, ("Pro Max", 2)]).arms == ["Pro Max", "Total", "a", "b"]
     assert read([("arm", "y", "area"), ("a", 1, "Mission"), ("a", 1, "SoMa")]).count == 2
-    agent = bb.Agent(bb.models.linear(["a", "b", "Total"]))
+    agent = bb.Agent(bb.models.linear(["a", "b", "Total"], pooled=False))
     assert bb.learn_from_log(agent, read([("arm", "y"), *PLAYS, ("Total", 4)])) == 41
 
 

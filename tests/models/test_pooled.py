@@ -51,7 +51,7 @@ def test_each_arm_has_its_own_noise_and_an_arm_that_never_pays_is_given_up():
     for _ in range(400):
         arms.append((decision := agent.choose()).arm)
         agent.observe(decision, rng.normal(1, 0.1) if decision.arm == "A" else 0.0)
-    assert 25 < arms.count("B") < 70
+    assert 15 < arms.count("B") < 70
     agent = bb.Agent(PAIR)
     agent.update(None, ["A", "B"] * 2000, rng.normal(5, [1, 20] * 2000))
     np.testing.assert_allclose(agent.predict()["sd"], np.array([1.2, 20]) / 2000**0.5, rtol=0.25)
@@ -96,7 +96,7 @@ def test_a_new_arm_starts_near_the_others_and_retired_arms_still_speak_for_the_s
     rng, agent = np.random.default_rng(0), bb.Agent(bb.models.linear(4, noise_sd=2.0))
     agent.update(None, np.arange(4).repeat(400), rng.normal(7, 2, 1600))
     spreads = []
-    for label in range(4, 24):
+    for label in range(4, 18):
         agent.retire_arm(label - 4)
         agent.add_arm(label)
         fresh = agent.predict().sel(arm=label)

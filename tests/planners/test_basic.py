@@ -56,7 +56,7 @@ def test_thompson_makes_one_joint_draw_for_all_arms():
 
 @pytest.mark.parametrize("planner", PLANNERS, ids=repr)
 def test_a_fresh_agent_spreads_evenly_and_later_follows_its_propensities(planner):
-    agent, rows = bb.Agent(bb.models.linear(4, 1), planner, seed=0), np.ones((20_000, 1))
+    agent, rows = bb.Agent(bb.models.linear(4, 1, pooled=False), planner, seed=0), np.ones((20_000, 1))
     assert agent.choose([1.0]).propensity == pytest.approx(0.25)
     np.testing.assert_allclose(shares(agent, rows), 0.25, atol=0.016)
     rng = np.random.default_rng(0)
@@ -77,7 +77,11 @@ def play(agent, reward, rounds):
 @pytest.mark.parametrize("planner", PLANNERS[:2], ids=repr)
 def test_dollars_and_cents_give_the_same_decisions(planner):
     dollars, cents = (
-        play(bb.Agent(bb.models.linear(2, 1), planner, seed=1), lambda a, x, z: unit * (100 + 20 * a + 5 * z), 300)  # noqa: B023
+        play(
+            bb.Agent(bb.models.linear(2, 1, pooled=False), planner, seed=1),
+            lambda a, x, z: unit * (100 + 20 * a + 5 * z),
+            300,
+        )
         for unit in (1, 100)
     )
     np.testing.assert_array_equal(dollars, cents)
@@ -111,8 +115,8 @@ def test_a_bad_setting_is_refused(kind, value):
 
 def test_estimated_propensities_give_unbiased_weights(monkeypatch):
     # Few draws among many arms would make the bias of a plain estimate large.
-    monkeypatch.setattr("bayesbandits.planners.protocol.PROPENSITY_DRAWS", 32)
-    agent = bb.Agent(bb.models.linear(8, 1, noise_sd=1.0), bb.Thompson(scale=0.9), seed=0)
+    monkeypatch.setattr("bayesbandits.planners.thompson.PROPENSITY_DRAWS", 32)
+    agent = bb.Agent(bb.models.linear(8, 1, noise_sd=1.0, pooled=False), bb.Thompson(scale=0.9), seed=0)
     decisions = agent.choose_many(np.random.default_rng(0).normal(size=(4000, 1)))
     assert np.mean(1 / 8 / decisions.propensity) == pytest.approx(1 - (7 / 8) ** 32, abs=0.04)
 
@@ -131,5 +135,9 @@ def test_a_reward_that_peaks_inside_the_interval_counts_at_its_peak(planner):
 
 
 def test_only_a_reward_that_may_peak_pays_for_a_search():
-    for model in (bb.models.logistic(2, payoff=[1, -2]), bb.models.linear(2, 1), bb.envs.seat_pricing().model):
+    for model in (
+        bb.models.logistic(2, payoff=[1, -2], pooled=False),
+        bb.models.linear(2, 1),
+        bb.envs.seat_pricing().model,
+    ):
         assert model.prior().structure.monotone

@@ -28,6 +28,7 @@ def test_without_a_share_that_explores_it_is_lookahead():
         bb.SoftLookahead(explore=1.5)
 
 
+@pytest.mark.filterwarnings("ignore:This log cannot support")
 def test_in_batches_frequencies_match_propensities_and_evaluate_covers_another_policys_value():
     rng, covered, weights = np.random.default_rng(0), [], []
     target = np.array([0.6, 0.4, 0.0])
@@ -42,7 +43,6 @@ def test_in_batches_frequencies_match_propensities_and_evaluate_covers_another_p
         weights.append(np.bincount(arms, 1 / chances, 3)[:2] / len(log))
         found = bb.evaluate(np.tile(target, (len(log), 1)), None, arms, log["outcome"], chances)
         if found["supported"]:
-            interval = found.sel(estimator="ips")
-            covered.append(interval["lower"] <= target @ RATES <= interval["upper"])
+            covered.append(((found["lower"] <= target @ RATES) & (target @ RATES <= found["upper"])).values)
     np.testing.assert_allclose(np.mean(weights, 0), 1, atol=0.04)
-    assert len(covered) > 40 and np.mean(covered) > 0.88
+    assert len(covered) > 40 and np.mean(covered, 0).min() > 0.88

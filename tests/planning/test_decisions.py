@@ -18,7 +18,7 @@ each_planner = pytest.mark.parametrize("planner", PLANNERS, ids=lambda planner: 
 
 @pytest.fixture(scope="module")
 def models():
-    return {"beta": bb.models.bernoulli(3), "normal": bb.models.linear(3, noise_sd=1.0)}
+    return {"beta": bb.models.bernoulli(3), "normal": bb.models.linear(3, noise_sd=1.0, pooled=False)}
 
 
 @pytest.fixture(autouse=True)

@@ -178,7 +178,7 @@ def test_problems_too_large_for_a_table_are_refused_with_their_size():
     with pytest.raises(ValueError, match=r"100 pulls of 10 arms: about 10\^22 states .* use bb.Gittins"):
         bb.ValueIteration(horizon=100).solution(bb.models.bernoulli(10))
     with pytest.raises(ValueError, match=r"in each of 7 directions.* states and .* MiB.* use bb.Lookahead"):
-        bb.Agent(bb.models.linear(8, noise_sd=1.0), bb.ValueIteration(horizon=100))
+        bb.Agent(bb.models.linear(8, noise_sd=1.0, pooled=False), bb.ValueIteration(horizon=100))
 
 
 @pytest.mark.parametrize(

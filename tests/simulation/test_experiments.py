@@ -10,7 +10,7 @@ import pytest
 
 import bayesbandits as bb
 from bayesbandits import demo
-from experiments import common, papers, peers, peers_harness, peers_ours, peers_rivals, shumway_linear, uci
+from experiments import common, papers, peers, peers_harness, peers_ours, peers_rivals, shumway_linear
 
 
 def cells_of(path):
@@ -70,7 +70,7 @@ def test_the_papers_command_passes_its_options_to_every_experiment(monkeypatch, 
 
 def test_missing_data_sets_are_named(tmp_path):
     with pytest.raises(SystemExit, match=r"adult\.csv\.gz does not exist"):
-        uci.main(["--data", str(tmp_path), "--only", "adult"])
+        common.read_uci(tmp_path, "adult")
 
 
 def test_we_and_the_numpy_floor_both_learn_in_the_peers_benchmark():

@@ -56,7 +56,7 @@ def check_size(roles: Roles) -> None:
         return
     raise TooLarge(
         f"{roles.n_arms:,} arms with {own:,} parameters each, and {shared:,} shared ones, would take {problem}; use "
-        "fewer context columns or levels, shared_slope=True, or the neural model"
+        "fewer context columns or levels, shared_slope=True, pooled=False, or the neural model"
     )
 
 
