@@ -83,7 +83,7 @@ def anticipating(situation: Situation) -> Situation:
     belief, pending = situation.belief, situation.pending
     if pending is None:
         return situation
-    return situation._replace(belief=Anticipated.of(belief, pending.as_pulls(belief, situation.context)))
+    return situation._replace(belief=Anticipated.of(belief, pending, situation.context))
 
 
 def block_size(planner: Planner, batch: int, arms: int) -> int:

@@ -19,10 +19,6 @@ class BetaBelief(RateBelief):
 
     single_trials: bool = static()
 
-    @property
-    def rows_seen(self) -> Float[Array, ""] | None:
-        return self.counts.sum() if self.single_trials else None
-
     def beta_counts(self) -> tuple[PerArm, PerArm] | None:
         return self.shapes if self.single_trials else None
 
@@ -63,6 +59,10 @@ class BetaBelief(RateBelief):
         (rate, variance), total = self._rate_moments, sum(self.shapes)
         reach = 6 * jnp.sqrt(variance) + 20 / total
         return jnp.maximum(rate - reach, 0), jnp.minimum(rate + reach, 1)
+
+    @property
+    def _trials_seen(self) -> PerArm:
+        return self.counts.sum(-1)
 
     def _deviates(self, rates: Array) -> Array:
         a, b = self.shapes

@@ -56,6 +56,10 @@ class GammaBelief(RateBelief):
         a, b = self.shapes
         return jnp.maximum(a - 6 * jnp.sqrt(a), 0) / b, (a + 6 * jnp.sqrt(a) + 20) / b
 
+    @property
+    def _trials_seen(self) -> PerArm:
+        return self.counts[..., 1]
+
     def _deviates(self, rates: Array) -> Array:
         a, b = self.shapes
         excess = b * jnp.maximum(rates, 0) - a

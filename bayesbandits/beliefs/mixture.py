@@ -32,8 +32,7 @@ class MixtureBelief(Parametric):
         """The most probable component."""
         return self.component(jnp.argmax(self.weights) if len(self.gained) > 1 else 0)
 
-    @property
-    def rows_seen(self) -> Float[Array, ""]:
+    def rows_seen(self, context: Context) -> Float[Array, ""]:
         return self.stacked.seen[0]
 
     @property

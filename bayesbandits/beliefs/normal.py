@@ -140,8 +140,7 @@ class NormalBelief(Parametric):
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
         return self.log_likelihood_at_index(self.hyper, context, scores, outcome)
 
-    @property
-    def rows_seen(self) -> Scalar:
+    def rows_seen(self, context: Context) -> Scalar:
         return self.seen
 
     @property

@@ -162,8 +162,7 @@ class ParticleBelief(Parametric):
         """The model whose points these are."""
         return self.structure.unconstrained()
 
-    @property
-    def rows_seen(self) -> Scalar:
+    def rows_seen(self, context: Context) -> Scalar:
         return jnp.asarray(self.count, float)
 
     @property

@@ -5,16 +5,14 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from bayesbandits.beliefs.protocol import Belief, Context, Moments, PerArm, Scores
-from bayesbandits.linalg import inverse_root, times
+from bayesbandits.linalg import times, transposed_times
 from bayesbandits.numerics import pytree
 
 # So many of an arm's latest contexts stand for those of all its pending decisions.
 _CONTEXTS = 2
-# Up to this many arms, conditioning on one after another is quicker than a call to LAPACK.
-_FEW_ARMS = 32
 
 
 class Pending(NamedTuple):
@@ -88,16 +86,19 @@ class Anticipated(Belief):
 
     known: Belief
     pulls: PerArm
+    # The same for all rows of a batch, unlike `pulls`, so that all can skip the work.
+    is_waiting: Bool[Array, ""]
 
     @classmethod
-    def of(cls, belief: Belief, pulls: PerArm) -> Self:
-        """This belief after these pulls."""
-        return cls(belief.arms, belief.inference, belief, pulls)
+    def of(cls, belief: Belief, pending: Pending, context: Context) -> Self:
+        """This belief after the pending decisions, as seen from this context."""
+        return cls(belief.arms, belief.inference, belief, pending.as_pulls(belief, context), jnp.any(pending.count > 0))
 
     def scores(self, context: Context) -> Scores:
         scores = self.known.scores(context)
         precision = jnp.where(self.pulls > 0, self.pulls / scores.noise, 0)
-        return _conditioned(scores, jnp.where(jnp.isfinite(scores.sd), jnp.minimum(precision, 1e200), 0))
+        precision = jnp.where(jnp.isfinite(scores.sd), jnp.minimum(precision, 1e200), 0)
+        return _conditioned(scores, precision, self.is_waiting)
 
     def moments(self, context: Context) -> Moments:
         mean, sd = self.known.moments(context)
@@ -129,9 +130,8 @@ class Anticipated(Belief):
     def log_likelihood(self, context: Context, scores: PerArm, outcome: Array | float) -> PerArm:
         return self.known.log_likelihood(context, scores, outcome)
 
-    @property
-    def rows_seen(self) -> Float[Array, ""] | None:
-        return self.known.rows_seen
+    def rows_seen(self, context: Context) -> Float[Array, ""] | None:
+        return self.known.rows_seen(context)
 
     @property
     def exact_scores(self) -> bool:
@@ -142,29 +142,28 @@ class Anticipated(Belief):
         return self.known.exploration
 
 
-def _conditioned(scores: Scores, precision: PerArm) -> Scores:
+def _conditioned(scores: Scores, precision: PerArm, is_any: Array | bool = True) -> Scores:
     """The scores after each has been seen, at its mean, with this precision."""
     own_variance = jnp.sum(scores.own**2, -1)
     kept = jnp.where(precision > 0, 1 / (1 + precision * own_variance), 1)
     shared = scores.shared
     if shared.size:
         # To the shared parameters, an arm's own variance is more noise.
-        shared = jax.lax.cond(jnp.any(precision > 0), _narrowed, lambda shared, _: shared, shared, precision * kept)
+        shared = jax.lax.cond(is_any, _narrowed, lambda shared, _: shared, shared, precision * kept)
     return scores._replace(shared=kept[:, None] * shared, own=jnp.sqrt(kept)[:, None] * scores.own)
 
 
 def _narrowed(loadings: Float[Array, "arms shared"], precision: PerArm) -> Float[Array, "arms shared"]:
     """Loadings on standard normal variables, after each row's sum has been seen with this precision."""
     arms, size = loadings.shape
-    if arms > max(size, _FEW_ARMS):
-        seen = jnp.where(precision[:, None] > 0, jnp.sqrt(precision)[:, None] * loadings, 0)
-        information = seen.T @ seen
-        return loadings @ inverse_root(information + (1 + 1e-14 * jnp.trace(information)) * jnp.eye(size))
+    # Potter's update acts on the loadings, or on a root that multiplies them, whichever is smaller.
+    is_root = size < arms
 
-    def potter_step(arm: Array, loadings: Array) -> Array:
-        row, weight = loadings[arm], precision[arm]
+    def potter_step(arm: Array, matrix: Array) -> Array:
+        row, weight = transposed_times(matrix, loadings[arm]) if is_root else matrix[arm], precision[arm]
         growth = 1 + weight * jnp.sum(row**2)
-        step = weight / (growth + jnp.sqrt(growth)) * times(loadings, row)[:, None] * row
-        return jnp.where(weight > 0, loadings - step, loadings)
+        step = weight / (growth + jnp.sqrt(growth)) * times(matrix, row)[:, None] * row
+        return jnp.where(weight > 0, matrix - step, matrix)
 
-    return jax.lax.fori_loop(0, arms, potter_step, loadings)
+    found = jax.lax.fori_loop(0, arms, potter_step, jnp.eye(size) if is_root else loadings)
+    return loadings @ found if is_root else found

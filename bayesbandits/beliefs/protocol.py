@@ -185,9 +185,8 @@ class Belief(abc.ABC):
         """A callable pytree that gives two cheaper beliefs, with less and more spread than this, to prune batches."""
         return None
 
-    @property
-    def rows_seen(self) -> Float[Array, ""] | None:
-        """About how many rows it has learned and not forgotten, if it knows. Planners expect as many again."""
+    def rows_seen(self, context: Context) -> Float[Array, ""] | None:
+        """How many plays like this it has learned and not forgotten, if it knows. Planners expect as many again."""
         return None
 
     @property

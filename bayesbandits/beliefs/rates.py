@@ -37,6 +37,11 @@ class RateBelief(Parametric):
     def _rate_moments(self) -> tuple[PerArm, PerArm]:
         """The rates' means and variances."""
 
+    @property
+    @abc.abstractmethod
+    def _trials_seen(self) -> PerArm:
+        """Each arm's total of trials, or of exposure."""
+
     @abc.abstractmethod
     def _drawn_rates(self, key: PRNGKeyArray) -> PerArm:
         """A quick draw, for exploring."""
@@ -80,6 +85,10 @@ class RateBelief(Parametric):
         rate, drawn = self._rate_moments[0], self._drawn_rates(key)
         # A draw may be so far below the mean that adding their difference back would round it to zero.
         return self._rewards(context, drawn + (scale - 1) * (drawn - rate))
+
+    def rows_seen(self, context: Context) -> Scalar:
+        trials = self._counted_trials(context)
+        return jnp.sum(jnp.where(trials > 1e-9, self._trials_seen / trials, 0))
 
     def rewards(self, context: Context, scores: PerArm) -> PerArm:
         return self._rewards(context, self._rates_at(scores))

@@ -107,7 +107,7 @@ def _advice(model: Model, belief: Belief) -> str:
         )
     if type(belief.inference) is Laplace:
         return f"leave inference='laplace' out, and the method is chosen for you. {_RELEARN}"
-    if count_parameters(model) <= _MOST_FOR_PARTICLES:
+    if count_parameters(model) <= _MOST_FOR_PARTICLES and not isinstance(belief.inference, PooledLinear):
         return f"build the model with inference='particles', which is slower. {_RELEARN}"
     return (
         "the rows say too little about so many parameters. Drop columns, share slopes between arms or narrow the "

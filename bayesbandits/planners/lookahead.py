@@ -82,7 +82,7 @@ class Lookahead(HorizonPlanner):
         if self.horizon is not None:
             # As many decisions as wait now will be made before this one's outcome is known.
             return jnp.maximum(self.rounds_left(made) - 1 - jnp.where(made < self.horizon, waiting, 0), 0)
-        seen = situation.belief.rows_seen
+        seen = situation.belief.rows_seen(situation.context)
         return self.rounds_left(made if seen is None else seen + waiting) - 1
 
     def advance(self, situation: Situation, arm: Array) -> _State:

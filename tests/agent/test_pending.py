@@ -49,7 +49,7 @@ def test_pending_decisions_narrow_the_belief_as_their_outcomes_will(line, ridge,
     here, belief = np.array([1.0, 2.0]), line.prior()
     waiting = Pending.none(3, 2).after_many(np.tile(there, (count, 1)), np.zeros(count, int))
     with jax.enable_x64(True):
-        sd = jax.jit(lambda belief, waiting: Anticipated.of(belief, waiting.as_pulls(belief, here)).moments(here).sd)
+        sd = jax.jit(lambda belief, waiting: Anticipated.of(belief, waiting, here).moments(here).sd)
         found = sd(belief, waiting)
     np.testing.assert_allclose(found, [ridge(here, [there] * count, np.zeros(count))[1], 5**0.5, 5**0.5])
 

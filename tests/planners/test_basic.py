@@ -76,12 +76,9 @@ def play(agent, reward, rounds):
 
 @pytest.mark.parametrize("planner", PLANNERS[:2], ids=repr)
 def test_dollars_and_cents_give_the_same_decisions(planner):
+    model = bb.models.linear(2, 1, pooled=False)
     dollars, cents = (
-        play(
-            bb.Agent(bb.models.linear(2, 1, pooled=False), planner, seed=1),
-            lambda a, x, z: unit * (100 + 20 * a + 5 * z),
-            300,
-        )
+        play(bb.Agent(model, planner, seed=1), lambda a, x, z: unit * (100 + 20 * a + 5 * z), 300)  # noqa: B023
         for unit in (1, 100)
     )
     np.testing.assert_array_equal(dollars, cents)

@@ -36,7 +36,9 @@ class Normal:
     noise: np.ndarray | float = 1.0
 
     n_arms = property(lambda self: len(self.mean))
-    rows_seen = None
+
+    def rows_seen(self, context):
+        return None
 
     def scores(self, context):
         noise = jnp.broadcast_to(self.noise, self.n_arms)

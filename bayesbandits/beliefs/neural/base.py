@@ -50,8 +50,7 @@ class NeuralBelief[Trained](Belief):
     tally: Tally
     settings: Settings = static()
 
-    @property
-    def rows_seen(self) -> Float[Array, ""]:
+    def rows_seen(self, context: Context) -> Float[Array, ""]:
         return self.replay.mass
 
     # Whether arms are drawn independently even where they share their uncertain weights.
