@@ -266,8 +266,8 @@ class Agent:
     def allocation(self, n: int, context: TableLike = None, available: Collection[Label] | None = None) -> pd.Series:
         """Each arm's expected share of the next `n` decisions, for a team that splits its traffic elsewhere.
 
-        It decides nothing. The shares allow for `n`: a small batch may all go to the arm that is most worth trying,
-        where a large one is spread.
+        It decides nothing. The shares allow for `n`: each arm in doubt gets the decisions that it takes to judge it,
+        as far as there are enough, and the leader gets the rest.
 
         Args:
             n: How many decisions will be made before more outcomes are learned.

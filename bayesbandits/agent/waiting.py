@@ -81,6 +81,8 @@ def drop_stale(state: AgentState) -> None:
     """Stop counting the decisions that the clock has left behind."""
     ledger, waiting = state.ledger, state.waiting
     deadline = state.timeline.now - (_PATIENCE * waiting.seconds + _SPARE_SECONDS if waiting.outcomes else _FIRST_WAIT)
+    if state.expires_by_clock:  # While a jump of the clock is in doubt, these stay open.
+        deadline = max(deadline, state.timeline.now - state.window)
     first = ledger.index_from(waiting.oldest)
     if first < ledger.size and ledger.time.item(first) < deadline:
         last = first + ledger.time[first : ledger.size].searchsorted(deadline) - 1

@@ -106,5 +106,9 @@ class PooledLinearBelief(PooledBelief):
         return found._replace(own=jnp.hstack([own, jnp.reshape(jnp.asarray(self.doubt)[play.position], (1, 1))]))
 
     def outcome_moments(self, play: Play, indices: Indices) -> tuple[Scalar, Scalar]:
-        variance = jnp.asarray(self.noise + self.doubt**2 * (self.tally.count + 2))
-        return super().outcome_moments(play, indices)[0], variance[play.position]
+        return super().outcome_moments(play, indices)[0], jnp.asarray(self.noise)[play.position]
+
+    def signal(self, play: Play, marginal: Marginal) -> tuple[Indices, Scalar]:
+        signal, variance = super().signal(play, marginal)
+        # One more equal outcome takes away only a little of the doubt.
+        return signal, variance + jnp.asarray(self.doubt**2 * (self.tally.count + 2))[play.position]

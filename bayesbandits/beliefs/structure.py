@@ -102,6 +102,11 @@ class Hierarchy(NamedTuple):
     learns_noise: bool  # whether the other hyperparameters are the arms' log noise variances
     noise_sd: float | None  # if that is known
 
+    @property
+    def has_origin(self) -> bool:
+        """Whether any prior follows the origin of the outcomes, which takes an intercept."""
+        return any(part.any() for part in self.anchored)
+
 
 class Design(NamedTuple):
     """indices = offset + on_shared @ shared + on_own @ own[arm]."""

@@ -15,6 +15,7 @@ from bayesbandits.data import TableLike, checks
 from bayesbandits.diagnostics import nuts, outcomes, rewards
 from bayesbandits.diagnostics.labelled import arm_coordinate, row_dataset, site_dataset, variable_name
 from bayesbandits.inference.history import History
+from bayesbandits.inference.pooled_linear import PooledLinear
 from bayesbandits.models.base import BaseModel
 from bayesbandits.models.model import Model
 from bayesbandits.numerics import in_float64, make_key
@@ -147,6 +148,8 @@ class _Export:
             )
 
     def warn_if_partial(self, wanted: list[str], capped_on_request: bool) -> None:
+        if isinstance(self.belief.inference, PooledLinear) and not self.belief.leading.has_unit:  # type: ignore[attr-defined]
+            warnings.warn("no two outcomes differ yet, so all spreads are in an arbitrary unit", stacklevel=4)
         in_memory, used = outcomes.observations(self.window), len(self.rows.arm)
         total = self.history.count - len(self.window.arm) + in_memory
         window = f"only the window of the latest {in_memory:,} rows, and not what the belief learned before them"

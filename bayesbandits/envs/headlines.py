@@ -69,7 +69,11 @@ def headline_tests(table: TableLike) -> HeadlineTests:
     for name, is_valid, problem in [
         ("test", codes >= 0, "it is empty"),
         ("impressions", views > 0, "it must be above 0"),
-        ("clicks", (clicks >= 0) & (clicks <= views), "it must be from 0 to the row's impressions"),
+        (
+            "clicks",
+            (clicks >= 0) & (clicks <= views) & (clicks % 1 == 0),
+            "it must be a count from 0 to the row's impressions",
+        ),
     ]:
         for row in np.flatnonzero(~is_valid)[:1].tolist():
             raise BadCell(row, name, f"{problem}; correct or drop that row")

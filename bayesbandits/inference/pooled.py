@@ -98,7 +98,7 @@ class Pooled[C: PooledBelief](Summing[MixtureBelief, PooledEvidence]):
 
     def refit(self, belief: MixtureBelief, rows: Rows | None, folded: PooledEvidence) -> MixtureBelief:  # type: ignore[override]
         """Its parts are compiled apart, so that a longer buffer of rows compiles only those that read rows."""
-        centre = self._ready(belief, rows, folded.retired)
+        centre = self._ready(belief, rows, folded)
         if rows is None:
             return self._mixed(self._given(centre, folded), folded.quadratic)
 
@@ -191,9 +191,9 @@ class Pooled[C: PooledBelief](Summing[MixtureBelief, PooledEvidence]):
         return GIVEN_FACTORS.updated(component, row)  # type: ignore[return-value]
 
     @compiled_method
-    def _ready(self, belief: MixtureBelief, rows: Rows | None, retired: OverSpreads) -> C:
+    def _ready(self, belief: MixtureBelief, rows: Rows | None, folded: PooledEvidence) -> C:
         """The belief from which a refit to these rows starts."""
-        return self._leading(belief).replace(retired=retired)
+        return self._leading(belief).replace(retired=folded.retired)
 
     def _given(self, centre: C, evidence: PooledEvidence) -> C:
         """The belief from this evidence alone."""

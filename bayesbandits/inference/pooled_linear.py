@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from bayesbandits.beliefs.gaussian import Block, Gaussian, Params, Quadratic, Scalar
 from bayesbandits.beliefs.mixture import MixtureBelief
 from bayesbandits.beliefs.normal import NormalBelief
-from bayesbandits.beliefs.pooled import Factors, OverSpreads, PooledLinearBelief, Tally
+from bayesbandits.beliefs.pooled import Factors, PooledLinearBelief, Tally
 from bayesbandits.beliefs.structure import Hyper, Structure
 from bayesbandits.data.records import ArmTable, Rows
 from bayesbandits.inference import spreads
@@ -30,6 +30,8 @@ NOISE_ROWS, FIRST_NOISE = 2, 0.5
 # over n + 2. It is then played about 40 times, enough to find a prize that comes one time in ten.
 _DOUBT = 20.0
 _NO_SPAN, _UPPER_NEGATED = np.array([1e300, -1e300]), np.array([1, -1])
+# No mean is known more finely than this, in units, or rounding would lose the priors beside the rows.
+_FINEST = 3e-7
 _ROWS_AT_ONCE = 1024
 
 
@@ -98,7 +100,7 @@ class PooledLinear(Pooled[PooledLinearBelief]):
         plain, zero, none = super()._first(arms, structure), jnp.zeros(()), jnp.zeros(len(arms.value))
         hierarchy = plain.hierarchy
         # Without an intercept, outcomes count from zero.
-        span = jnp.asarray(_NO_SPAN if any(part.any() for part in hierarchy.anchored) else np.zeros(2))
+        span = jnp.asarray(_NO_SPAN if hierarchy.has_origin else np.zeros(2))
         noise = none + (hierarchy.noise_sd or FIRST_NOISE) ** 2
         hyper = plain.hyper.at[len(hierarchy.bounds) :].set(np.log(FIRST_NOISE**2))
         extremes, tally = none[:, None] + _NO_SPAN, Tally(none, none, none)
@@ -122,9 +124,9 @@ class PooledLinear(Pooled[PooledLinearBelief]):
         return belief.replace(drift=drift), -(weight * residual**2 / growth + jnp.log(growth)) / 2
 
     @compiled_method
-    def _ready(self, belief: MixtureBelief, rows: Rows | None, retired: OverSpreads) -> Component:
-        centre = self._leading(belief).replace(retired=retired)
-        centre = centre if rows is None else _spanning(centre, rows)
+    def _ready(self, belief: MixtureBelief, rows: Rows | None, folded: PooledEvidence) -> Component:
+        centre = self._leading(belief).replace(retired=folded.retired)
+        centre = centre if rows is None else _remembering(_spanning(centre, rows), rows, folded.weight)
         unit = _unit_of(centre, centre.span)
         first = spreads.first_factors(centre.hierarchy, centre.origin, unit)
         is_fixed = jax.tree.map(lambda group: group < 0, centre.hierarchy.group)
@@ -200,8 +202,11 @@ def _tallied(belief: Component, tally: Tally) -> Component:
 
 
 def _pooled_noise(belief: Component) -> Scalar:
-    squares = (FIRST_NOISE * belief.unit) ** 2 + jnp.sum(belief.tally.squares + belief.absorbed)
-    return squares / (1 + belief.tally.count.sum())
+    """The range is only a first guess, as arms may lie far apart. Its weight halves with each spare row."""
+    (low, high), count = belief.extremes.T, belief.tally.count
+    weight = 0.5 ** jnp.minimum(jnp.sum((high > low) * jnp.maximum(count - belief.structure.own, 0)), 200)
+    squares = weight * (FIRST_NOISE * belief.unit) ** 2 + jnp.sum(belief.tally.squares + belief.absorbed)
+    return squares / (weight + count.sum())
 
 
 def _with_noise(belief: Component) -> Component:
@@ -210,7 +215,8 @@ def _with_noise(belief: Component) -> Component:
         return belief
     count, total, squares = belief.tally
     noise = (NOISE_ROWS * _pooled_noise(belief) + squares + belief.absorbed) / (NOISE_ROWS + count)
-    if not any(part.any() for part in belief.hierarchy.anchored):
+    noise = jnp.maximum(noise, (1 + count) * (_FINEST * belief.unit) ** 2)
+    if not belief.hierarchy.has_origin:
         return belief.replace(noise=noise)
     low, high = belief.extremes.T
     is_equal, is_repeated = low == high, count > 1.5
@@ -251,6 +257,20 @@ def _spanning(belief: Component, rows: Rows) -> Component:
     origin = jnp.where(is_empty & counted.any(), outcome[jnp.argmax(counted)], belief.origin)
     unit = jnp.where(belief.has_unit, belief.unit, _unit_of(belief, span))
     return _rescaled(belief, origin, unit).replace(span=span, extremes=extremes)
+
+
+def _remembering(belief: Component, rows: Rows, folded_weight: Scalar) -> Component:
+    """The belief with the span of the outcomes that it has not forgotten, if these rows are nearly all of those."""
+    freshness = jnp.where(rows.weight > 0, rows.weight / rows.count, 0)
+    outcome, total = jnp.where(rows.weight > 0, rows.outcome, 0), rows.weight.sum()
+    mean = jnp.sum(rows.weight * outcome) / total
+    faded = mean + (outcome - mean) * jnp.sqrt(freshness / freshness.max())
+    span = jnp.stack([faded.min(), faded.max()])
+    is_usable = (
+        (folded_weight < 1e-3 * total) & (span[1] - span[0] > 1e-9 * jnp.abs(mean)) & belief.hierarchy.has_origin
+    )
+    span = jnp.where(is_usable, span, belief.span)
+    return belief.replace(span=span, origin=jnp.where(is_usable, jnp.clip(belief.origin, *span), belief.origin))
 
 
 def _rescaled(belief: Component, origin: Scalar, unit: Scalar) -> Component:

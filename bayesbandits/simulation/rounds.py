@@ -147,8 +147,12 @@ def decide(setup: Setup, run: Run, round: Array, shown: Shown) -> tuple[Run, Pla
     drawn = env.outcome(shown.world, shown.context, env_arm, shown.noise_key)
     played_context, reward = context if context.ndim == 1 else context[info.arm], shown.rewards[env_arm]
     played = Played(shown.best - reward, reward, info.arm, _outcomes(setup, drawn), played_context)
-    world = same_types(env.react(shown.world, shown.context, env_arm, drawn), shown.world)
-    return run._replace(world=world, memory=memory), played
+    world = env.react(shown.world, shown.context, env_arm, drawn)
+    if len({jax.tree.structure(world), jax.tree.structure(shown.world)}) > 1:
+        raise ValueError(
+            f"{type(env).__name__}.react gave {world!r:.60}; return the next world, in the form that it got"
+        )
+    return run._replace(world=same_types(world, shown.world), memory=memory), played
 
 
 def _outcomes(setup: Setup, drawn: Array | Mapping[str, Array]) -> Float[Array, " outcomes"]:

@@ -62,7 +62,7 @@ def test_a_retired_arm_is_not_chosen_but_its_outcomes_are_learned(coins):
 
 def test_features_give_a_new_arm_a_warm_start():
     sizes = {f"arm {index}": [size] for index, size in enumerate(np.linspace(-1, 1, 8))}
-    agent = bb.Agent(bb.models.linear(list(sizes), arm_features=sizes, noise_sd=1.0))
+    agent = bb.Agent(bb.models.linear(list(sizes), arm_features=sizes, noise_sd=1.0, pooled=False))
     agent.update(None, list(sizes) * 50, [3 * size for (size,) in sizes.values()] * 50)
     agent.add_arm("large", features=[1.0])
     agent.add_arm("small", features=[-1.0])

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from datetime import timedelta
 
 import jax
 import numpy as np
@@ -130,6 +131,14 @@ def test_decisions_stop_counting_when_the_clock_or_a_log_passes_them(coins):
     arms = agent.choose_many(10).arm
     agent.update(None, arms[:7], [0] * 7)
     assert sum(pending(agent)) == 3
+
+
+def test_expired_decisions_stop_counting_while_the_clock_is_still_in_doubt(coins):
+    now = [1e9]
+    agent = bb.Agent(coins, expire_after=timedelta(minutes=30), clock=lambda: now[0])
+    agent.choose_many(50, available=["a"])
+    now[0] += 3600
+    np.testing.assert_allclose(agent.probabilities(1), 1 / 3)
 
 
 def test_an_allocation_is_the_mean_split_of_a_batch_and_decides_nothing(coins):

@@ -216,7 +216,10 @@ def test_a_custom_model_learns_from_prices_that_are_no_longer_on_offer(cli):
 @pytest.mark.parametrize("payoff", ["price", "worth", "10=10,30=30", "10,30"])
 def test_payoffs_decide_between_arms(cli, payoff):
     Path("log.csv").write_text("price,worth,sold\n" + "10,10,1\n10,10,1\n30,30,1\n30,30,0\n" * 50)
-    fit = cli("fit log.csv --arm price --outcome sold --model logistic --context none --state a.db --payoff", payoff)
+    fit = cli(
+        "fit log.csv --arm price --outcome sold --model logistic:pooled=false --context none --state a.db --payoff",
+        payoff,
+    )
     assert "Payoffs: 10.0, 30.0" in fit.out
     assert {row["arm"] for row in cli("choose a.db --count 20").rows} == {"30"}
 
@@ -253,7 +256,7 @@ def test_a_mistake_is_one_message_and_changes_nothing(cli, log, line, message):
 
 
 def test_the_open_bandit_dataset_has_too_few_clicks_to_tell(cli, data_dir):
-    line = "evaluate --arm item_id --outcome click --model logistic:shared_slope=true --context position"
+    line = "evaluate --arm item_id --outcome click --model logistic:shared_slope=true,pooled=false --context position"
     result = cli(line, data_dir / "obd" / "random_men.csv.gz")
     assert "first 5,000 rows in order of 'timestamp'" in result.err
     for row in result.rows:

@@ -117,6 +117,25 @@ def test_forgetting_lets_the_arms_come_apart_again():
     assert (agent.predict()["sd"] > 100 * before).all()
 
 
+def test_neither_a_far_arm_nor_a_forgotten_outlier_inflates_the_noise():
+    rng, agent = np.random.default_rng(0), bb.Agent(PAIR)
+    agent.update(None, ["A", "B"] * 100, rng.normal([0, 1e4] * 100))
+    np.testing.assert_allclose(agent.predict()["sd"], 0.1, rtol=0.15)
+    agent = bb.Agent(PAIR, half_life=20)
+    agent.update(None, ["A"], [1e9])
+    for _ in range(5):
+        agent.update(None, ["A", "B"] * 200, rng.normal([0, 1] * 200))
+    np.testing.assert_allclose(agent.predict()["outcome_sd"], 1, rtol=0.35)
+
+
+def test_equal_outcomes_give_no_unit_and_fixed_ones_stay_finite():
+    agent = bb.Agent(PAIR)
+    agent.update(None, ["A", "B"] * 5, [3.0] * 10)
+    assert np.isinf(agent.predict()["sd"]).all()
+    agent.update(None, ["A", "B"], [3.0, 5.0], weights=[1e6, 1e6])
+    np.testing.assert_allclose(agent.predict()["mean"], [3, 5], atol=1e-3)
+
+
 def test_pooling_cuts_the_regret_on_arms_that_are_alike():
     env = traffic.Alike("logistic", -1.0, arms=20, width=10)
     independent = bb.models.logistic(20, 10, pooled=False)

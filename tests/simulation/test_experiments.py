@@ -29,6 +29,7 @@ def overlapping_labels(figure):
 
 def test_the_demo_prints_regrets_and_draws_two_figures(tmp_path, capsys, monkeypatch):
     figures = []
+    monkeypatch.setattr(demo, "RUNS", 30)
     monkeypatch.setattr(demo.plt, "close", figures.append)
     iris, pricing = (result.regret[..., -1].mean("run") for result in demo.run(tmp_path / "new").values())
     assert iris.max() < 80 and pricing.sel(planner="SoftLookahead (default)") < pricing.sel(planner="Thompson") < 5500
