@@ -189,7 +189,7 @@ def logistic(
     """Outcomes of 0 or 1 whose logit is linear in the context. The arguments are those of `linear`.
 
     The baseline's prior standard deviation is 3 and a common slope's is 1. The arms' spreads around them are uniform
-    up to 3 and 1.
+    up to 3 and 2.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
     return _regression("logistic", arms, context, arm_features, payoff, inference, pooled, **settings)
@@ -210,7 +210,7 @@ def poisson(
 ) -> Model:
     """Counts whose log rate is linear in the context. The arguments are those of `linear`.
 
-    The priors are those of `logistic`, but the baseline's standard deviation is 5, and the spreads' bounds are halved.
+    The priors are those of `logistic`, but the baseline's standard deviation is 5, and the spreads' bounds are 1.5 and 0.5.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
     return _regression("poisson", arms, context, arm_features, payoff, inference, pooled, **settings)

@@ -15,7 +15,7 @@ from bayesbandits.models.regression import GAP_PLATE, GAP_SITE, sample_outcome
 # The prior sd of the baseline and of a common slope, and the upper bound of the arms' spread around each: on the link
 # scale, or in half the range of the outcomes. With unbounded spreads, nearly separable rows drive them ever wider.
 # Behind a log link, a wider bound would give an untried arm a mean many times that of all the others.
-_SCALES = {"logistic": (3.0, 1.0, 3.0, 1.0), "poisson": (5.0, 1.0, 1.5, 0.5), "linear": (10.0, 1.0, 2.0, 1.0)}
+_SCALES = {"logistic": (3.0, 1.0, 3.0, 2.0), "poisson": (5.0, 1.0, 1.5, 0.5), "linear": (10.0, 1.0, 2.0, 1.0)}
 
 
 @dataclasses.dataclass(frozen=True)

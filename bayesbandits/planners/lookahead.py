@@ -18,6 +18,8 @@ from bayesbandits.planners.protocol import Situation
 # A fixed block of pulls undervalues information, since play could stop early: the exact discounted index has about
 # twice the bonus. This factor makes up part of the difference. With a horizon it did not lower regret.
 DISCOUNTED_GAIN = 3.0
+# With no horizon, the run may end sooner than is planned for, and what is learned too early is then wasted.
+_OPEN_ENDED_GAIN = 0.8
 # A block has `_BLOCK` pulls plus `_BLOCK_GROWTH` for each pull seen, and at most `_LONGEST_BLOCK` of the later rounds.
 _BLOCK, _BLOCK_GROWTH, _LONGEST_BLOCK = 2.0, 0.5, 0.2
 _ANCHOR_ROUNDS = 16  # how often the state's `anchor` is replaced
@@ -74,7 +76,13 @@ class Lookahead(HorizonPlanner):
         """Each arm's reward plus the value of its information."""
         made, overlap, _ = situation.state
         later, gain = self.later_rounds(situation, made) * overlap, 1 if self.discount is None else DISCOUNTED_GAIN
-        return worth_of_arms(gaps, situation.available, later, gain)
+        # Behind a convex link, an uncertain arm pays more than at its mean score, and its pulls tell as much more.
+        mean = situation.belief.moments(situation.context).mean
+        excess = jnp.where(mean > gaps.reward + 1e-9 * jnp.abs(mean), jnp.nan_to_num(mean - gaps.reward, posinf=0), 0)
+        noise = gaps.scores.noise * jnp.where((excess > 0) & (gaps.reward > 0), gaps.reward / mean, 1)
+        gaps = gaps._replace(scores=gaps.scores._replace(noise=noise))
+        own_gain = _OPEN_ENDED_GAIN if self.horizon is None and self.discount is None else 1
+        return excess + worth_of_arms(gaps, situation.available, later, gain, own_gain)
 
     def later_rounds(self, situation: Situation, made: Array) -> Float[Array, ""]:
         """The decisions that can use what this one teaches."""
@@ -96,12 +104,14 @@ class Lookahead(HorizonPlanner):
         return _State(made + 1, overlap, jnp.where(made % _ANCHOR_ROUNDS == 0, context, anchor))
 
 
-def worth_of_arms(gaps: Gaps, available: Bool[Array, " arms"], later: Array, gain: float = 1) -> PerArm:
+def worth_of_arms(
+    gaps: Gaps, available: Bool[Array, " arms"], later: Array, gain: float = 1, own_gain: float = 1
+) -> PerArm:
     """Each arm's reward plus the value of its information, when that can be used in `later` more rounds."""
     worth = gaps.at_leader(gaps.reward) + gaps.mean
     if gaps.scores.own.size:
         own_sd = jnp.abs(gaps.slope) * gaps.own_variance / jnp.maximum(gaps.scores.sd, TINY)
-        worth += own_sd * bonus(pulls_seen(gaps.scores), 1 + later, discounted=False)
+        worth += own_gain * own_sd * bonus(pulls_seen(gaps.scores), 1 + later, discounted=False)
     if gaps.scores.shared.size:
         worth += _knowledge_gradient(gaps, available, later, gain)
     return worth

@@ -32,25 +32,27 @@ def linear(context: Array, arm: Array, n_arms: int) -> None:
     numpyro.sample("y", dist.Normal(score(context, arm, n_arms, 2.0, 2.0), noise))
 
 
-def pooled_score(context: Array | None, arm: Array, n_arms: int, baseline_sd: float, width: float) -> Array:
+def pooled_score(
+    context: Array | None, arm: Array, n_arms: int, baseline_sd: float, bounds: tuple[float, float]
+) -> Array:
     baseline, spread = (
         numpyro.sample("baseline", dist.Normal(0.0, baseline_sd)),
-        numpyro.sample("spread", dist.Uniform(0, 3 * width)),
+        numpyro.sample("spread", dist.Uniform(0, bounds[0])),
     )
     total = baseline + spread * numpyro.sample("z", dist.Normal().expand([n_arms]))[arm]
     if context is None:
         return total
     common = numpyro.sample("common", dist.Normal().expand([len(context)]))
     own = numpyro.sample("slope_z", dist.Normal().expand([n_arms, len(context)]))[arm]
-    return total + (common + numpyro.sample("slope_spread", dist.Uniform(0, width)) * own) @ context
+    return total + (common + numpyro.sample("slope_spread", dist.Uniform(0, bounds[1])) * own) @ context
 
 
 def pooled_logistic(context: Array | None, arm: Array, n_arms: int) -> None:
-    numpyro.sample("y", dist.Bernoulli(logits=pooled_score(context, arm, n_arms, 3.0, 1.0)))
+    numpyro.sample("y", dist.Bernoulli(logits=pooled_score(context, arm, n_arms, 3.0, (3.0, 2.0))))
 
 
 def pooled_poisson(context: Array | None, arm: Array, n_arms: int) -> None:
-    numpyro.sample("y", dist.Poisson(jnp.exp(pooled_score(context, arm, n_arms, 5.0, 0.5))))
+    numpyro.sample("y", dist.Poisson(jnp.exp(pooled_score(context, arm, n_arms, 5.0, (1.5, 0.5)))))
 
 
 def pooled(family: str, name: str, arms: int, width: int, typical: float, unevenness: float = 1.0) -> Case:

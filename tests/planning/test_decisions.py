@@ -37,6 +37,9 @@ class Normal:
 
     n_arms = property(lambda self: len(self.mean))
 
+    def moments(self, context):
+        return bb.Moments(jnp.asarray(self.mean), self.scores(context).sd)
+
     def rows_seen(self, context):
         return None
 
