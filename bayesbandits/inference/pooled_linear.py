@@ -27,8 +27,8 @@ type Component = PooledLinearBelief
 # An arm's variance has the pooled one as a prior that is worth this many rows. That starts from this sd, in units.
 NOISE_ROWS, FIRST_NOISE = 2, 0.5
 # An arm whose n outcomes are all equal gets a further sd of this many times their distance from the mean outcome,
-# over n + 2. It is then played about 40 times, enough to find a prize that comes one time in ten.
-_DOUBT = 20.0
+# over n + 2. It is then played about 45 times, enough to find a prize that comes one time in ten.
+_DOUBT = 32.0
 _NO_SPAN, _UPPER_NEGATED = np.array([1e300, -1e300]), np.array([1, -1])
 # No mean is known more finely than this, in units, or rounding would lose the priors beside the rows.
 _FINEST = 3e-7

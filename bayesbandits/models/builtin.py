@@ -210,7 +210,7 @@ def poisson(
 ) -> Model:
     """Counts whose log rate is linear in the context. The arguments are those of `linear`.
 
-    The priors are those of `logistic`, but the baseline's standard deviation is 5, and the spreads' bounds are 1.5 and 0.5.
+    The priors are those of `logistic`, but the baseline's sd is 5, and the spreads' bounds are 1.5 and 0.5.
     """
     settings = {"prior_sd": prior_sd, "intercept": intercept, "shared_slope": shared_slope}
     return _regression("poisson", arms, context, arm_features, payoff, inference, pooled, **settings)
