@@ -117,9 +117,8 @@ def act(planner: Planner, situation: Situation, key: PRNGKeyArray, known_arm: Ar
         chances = share_of_best(scores, situation.available) if has_free_propensity(planner) else None
     arm = jnp.where(known_arm >= 0, known_arm, pick(scores, situation.available, tie))
     chance = jnp.full((), jnp.nan) if chances is None else _chance_of(chances, arm)
-    return Info(arm, scores, jnp.where(arm < 0, Status.NO_ARM, Status.OK), chance), advance(
-        planner, situation, arm, onward
-    )
+    info = Info(arm, scores, jnp.where(arm < 0, Status.NO_ARM, Status.OK), chance)
+    return info, advance(planner, situation, arm, onward)
 
 
 def advance(planner: Planner, situation: Situation, arm: Array, key: PRNGKeyArray) -> Memory:

@@ -32,7 +32,7 @@ _DOUBT = 32.0
 _NO_SPAN, _UPPER_NEGATED = np.array([1e300, -1e300]), np.array([1, -1])
 # No mean is known more finely than this, in units, or rounding would lose the priors beside the rows.
 _FINEST = 3e-7
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _MOST_PASSES = 1024, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,11 @@ class PooledLinear(Pooled[PooledLinearBelief]):
     def fit_in_passes(
         self, belief: MixtureBelief, summarise_all: Callable[[MixtureBelief], PooledEvidence], start: MixtureBelief
     ) -> MixtureBelief:
-        """The first pass finds each arm's noise, and the second weights the rows by it."""
-        for _ in range(2):
+        """Each pass weights the rows by the noise that the one before has found, until that stays."""
+        for number in range(_MOST_PASSES):
+            leading = self._leading(start)
+            if number and jnp.abs(jnp.log(leading.noise / leading.fitted_noise)).max() < 0.01:
+                break
             start = start.replace(stacked=start.each(lambda each: _weighted(each, each.noise).replace(arms=None)))  # type: ignore[arg-type,attr-defined]
             start = checked(self.refit(start, None, self.evidence(belief) + summarise_all(start)))
         return start

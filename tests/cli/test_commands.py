@@ -257,7 +257,7 @@ def test_a_mistake_is_one_message_and_changes_nothing(cli, log, line, message):
 
 def test_the_open_bandit_dataset_has_too_few_clicks_to_tell(cli, data_dir):
     line = "evaluate --arm item_id --outcome click --model logistic:shared_slope=true,pooled=false --context position"
-    result = cli(line, data_dir / "obd" / "random_men.csv.gz")
+    result = cli(line, "--planner", "thompson", data_dir / "obd" / "random_men.csv.gz")
     assert "first 5,000 rows in order of 'timestamp'" in result.err
     for row in result.rows:
         assert float(row["gain_lower"]) < 0 < float(row["gain_upper"])

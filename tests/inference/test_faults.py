@@ -150,10 +150,13 @@ def test_a_hierarchy_with_fourteen_spreads():
     assert_close(agent, mean, np.sqrt(spread**2 + within), within=0.12)
 
 
-def test_rare_clicks_with_many_features_are_predicted_as_by_nuts(data_dir):
+@pytest.mark.parametrize("pooled, expected, within", [(False, NUTS_AVERAGE, 0.1), (True, 0.0038, 0.2)])
+def test_rare_clicks_with_many_features_are_predicted_as_by_nuts_and_as_observed(data_dir, pooled, expected, within):
     log = pd.read_csv(data_dir / "obd" / "random_all.csv.gz")
     items = pd.read_csv(data_dir / "obd" / "item_context_random_all.csv.gz", index_col="item_id")
     users = log.filter(like="user_feature")
-    agent = learned(bb.models.logistic(80, users, arm_features=items), users, log["item_id"], log["click"])
+    agent = learned(
+        bb.models.logistic(80, users, arm_features=items, pooled=pooled), users, log["item_id"], log["click"]
+    )
     predicted = np.mean([agent.predict(user)["mean"] for user in users[::50].to_dict("records")])
-    assert predicted == pytest.approx(NUTS_AVERAGE, rel=0.1)
+    assert predicted == pytest.approx(expected, rel=within)

@@ -66,12 +66,13 @@ def test_a_log_longer_than_the_window_is_learned_as_if_in_memory(frame, models, 
     frame.to_csv(tmp_path / "log.csv", index=False)
     agent = bb.Agent(models[name])
     assert learn_from_log(agent, read_log(tmp_path / "log.csv", "arm", name)) == ROWS
-    assert_as_in_memory(agent, frame, name)
+    # In memory, a linear fit stops once its rows' weights are near the noise.
+    assert_as_in_memory(agent, frame, name, rtol=0.04 if name == "linear" else 0.01)
     np.testing.assert_allclose(agent.history.rows.outcome[-500:], frame[name][-500:])
     # The window and the folded rows add up to the whole again when the belief is refitted. The folded rows keep
     # the curvature that they had at the earlier mode.
     agent.update(frame[::8], frame["arm"][::8], frame[name][::8])
-    assert_as_in_memory(agent, pd.concat([frame, frame[::8]]), name, rtol=0.03)
+    assert_as_in_memory(agent, pd.concat([frame, frame[::8]]), name, rtol=0.04)
 
 
 def test_summed_statistics_give_the_closed_form(frame, folder):

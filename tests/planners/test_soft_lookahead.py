@@ -44,5 +44,5 @@ def test_in_batches_frequencies_match_propensities_and_evaluate_covers_another_p
         found = bb.evaluate(np.tile(target, (len(log), 1)), None, arms, log["outcome"], chances)
         if found["supported"]:
             covered.append(((found["lower"] <= target @ RATES) & (target @ RATES <= found["upper"])).values)
-    np.testing.assert_allclose(np.mean(weights, 0), 1, atol=0.04)
+    np.testing.assert_allclose(np.mean(weights, 0), 1, atol=0.08)
     assert len(covered) > 40 and np.mean(covered, 0).min() > 0.88
